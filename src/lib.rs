@@ -1,0 +1,1 @@
+//! A CUDA-backed deep learning engine with exact per-example gradients.
