@@ -1,0 +1,201 @@
+//! Arrays in host memory whose element type is known only at run time.
+
+use std::fmt;
+
+use ndarray::{ArrayBase, ArrayViewD, Data, Dimension};
+
+use super::{Convert, DType, Element, Scalar, TensorType, with_element};
+use crate::error::{Bytes, Result, ensure, error};
+
+/// A row-major array in host memory, of any [`DType`]: what a run returns.
+///
+/// It converts from `ndarray` arrays, slices and scalars, and [`view`](Self::view) lends it to
+/// `ndarray` without a copy.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Array {
+    ty: TensorType,
+    /// Whole words, so that the bytes are aligned for every element type.
+    words: Vec<u64>,
+}
+
+impl Array {
+    /// An array of zeros.
+    pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
+        let ty = TensorType::new(dtype, shape).checked()?;
+        let words = bytemuck::try_zeroed_vec(ty.bytes().div_ceil(8)).map_err(|()| {
+            error!(OutOfMemory, "the host cannot allocate {} for {ty}", Bytes(ty.bytes()))
+        })?;
+        Ok(Self { ty, words })
+    }
+
+    /// An array of the given shape that holds `values` in row-major order.
+    pub fn new<T: Element>(shape: &[usize], values: &[T]) -> Result<Self> {
+        let ty = TensorType::new(T::DTYPE, shape).checked()?;
+        ensure!(ty.len() == values.len(), Shape, "{} values cannot fill {ty}", values.len());
+        Ok(Self::from_bytes(ty, bytemuck::cast_slice(values)))
+    }
+
+    /// `bytes` must be `ty.bytes()` long.
+    pub(crate) fn from_bytes(ty: TensorType, bytes: &[u8]) -> Self {
+        let mut array = Self { words: vec![0; bytes.len().div_ceil(8)], ty };
+        array.bytes_mut().copy_from_slice(bytes);
+        array
+    }
+
+    /// Casts each of `ty.len()` values to `ty.dtype`.
+    pub(crate) fn from_scalars(ty: TensorType, values: impl Iterator<Item = Scalar>) -> Self {
+        with_element!(ty.dtype, T => {
+            let values: Vec<T> = values.map(T::from_scalar).collect();
+            Self::from_bytes(ty, bytemuck::cast_slice(&values))
+        })
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.ty.dtype
+    }
+
+    /// The extent of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.ty.shape
+    }
+
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.ty.len()
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The elements in row-major order. Fails unless `T` is the element type.
+    pub fn as_slice<T: Element>(&self) -> Result<&[T]> {
+        if T::DTYPE != self.dtype() {
+            let error = error!(DType, "cannot read {} as {}", self.ty, T::DTYPE);
+            return Err(error.help("name the array's own type, or `cast` it first"));
+        }
+        bytemuck::checked::try_cast_slice(self.bytes())
+            .map_err(|_| error!(DType, "{} holds a byte that is neither 0 nor 1", self.ty))
+    }
+
+    /// An `ndarray` view. Fails unless `T` is the element type.
+    pub fn view<T: Element>(&self) -> Result<ArrayViewD<'_, T>> {
+        ArrayViewD::from_shape(self.shape(), self.as_slice()?)
+            .map_err(|cause| error!(Shape, "cannot view {}: {cause}", self.ty))
+    }
+
+    /// The only element. Fails unless there is exactly one, of type `T`.
+    pub fn item<T: Element>(&self) -> Result<T> {
+        ensure!(self.len() == 1, Shape, "`item` needs exactly one element, got {}", self.ty);
+        Ok(self.as_slice()?[0])
+    }
+
+    /// The elements in row-major order, each cast to `T`.
+    pub fn to_vec<T: Element>(&self) -> Vec<T> {
+        match self.as_slice() {
+            Ok(values) => values.to_vec(),
+            Err(_) => self.scalars().map(T::from_scalar).collect(),
+        }
+    }
+
+    /// A copy with each element cast to `dtype`.
+    pub fn cast(&self, dtype: DType) -> Self {
+        if dtype == self.dtype() {
+            return self.clone();
+        }
+        Self::from_scalars(TensorType::new(dtype, self.shape()), self.scalars())
+    }
+
+    /// The same elements in another shape.
+    pub fn reshape(self, shape: &[usize]) -> Result<Self> {
+        let ty = TensorType::new(self.dtype(), shape).checked()?;
+        ensure!(ty.len() == self.len(), Shape, "cannot reshape {} to {shape:?}", self.ty);
+        Ok(Self { ty, ..self })
+    }
+
+    pub(crate) fn ty(&self) -> &TensorType {
+        &self.ty
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &bytemuck::cast_slice(&self.words)[..self.ty.bytes()]
+    }
+
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        &mut bytemuck::cast_slice_mut(&mut self.words)[..self.ty.bytes()]
+    }
+
+    /// The element at a row-major position.
+    pub(crate) fn scalar(&self, position: usize) -> Scalar {
+        let size = self.dtype().size();
+        let bytes = &bytemuck::cast_slice(&self.words)[position * size..][..size];
+        // Only a boolean can have invalid bits, and any such byte is true.
+        with_element!(self.dtype(), T => bytemuck::checked::try_from_bytes::<T>(bytes)
+            .map_or(Scalar::Int(1), |value| value.to_scalar()))
+    }
+
+    pub(crate) fn scalars(&self) -> impl Iterator<Item = Scalar> {
+        (0..self.len()).map(|position| self.scalar(position))
+    }
+}
+
+impl<T: Element, S: Data<Elem = T>, D: Dimension> From<&ArrayBase<S, D>> for Array {
+    fn from(array: &ArrayBase<S, D>) -> Self {
+        let row_major = array.as_standard_layout();
+        let values = row_major.as_slice().expect("a standard layout is contiguous");
+        Self::from_bytes(TensorType::new(T::DTYPE, array.shape()), bytemuck::cast_slice(values))
+    }
+}
+
+impl<T: Element, S: Data<Elem = T>, D: Dimension> From<ArrayBase<S, D>> for Array {
+    fn from(array: ArrayBase<S, D>) -> Self {
+        Self::from(&array)
+    }
+}
+
+impl<T: Element> From<&[T]> for Array {
+    fn from(values: &[T]) -> Self {
+        Self::from_bytes(TensorType::new(T::DTYPE, [values.len()]), bytemuck::cast_slice(values))
+    }
+}
+
+impl<T: Element> From<Vec<T>> for Array {
+    fn from(values: Vec<T>) -> Self {
+        Self::from(values.as_slice())
+    }
+}
+
+impl<T: Element, const N: usize> From<[T; N]> for Array {
+    fn from(values: [T; N]) -> Self {
+        Self::from(values.as_slice())
+    }
+}
+
+impl<T: Element> From<T> for Array {
+    fn from(value: T) -> Self {
+        Self::from_bytes(TensorType::new(T::DTYPE, []), bytemuck::bytes_of(&value))
+    }
+}
+
+impl From<&Array> for Array {
+    fn from(array: &Array) -> Self {
+        array.clone()
+    }
+}
+
+impl fmt::Display for Array {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        with_element!(self.dtype(), T => match self.view::<T>() {
+            Ok(view) => fmt::Display::fmt(&view, f),
+            Err(error) => write!(f, "<{error}>"),
+        })
+    }
+}
+
+impl fmt::Debug for Array {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {self}", self.ty)
+    }
+}

@@ -1,0 +1,12 @@
+//! Element types and host arrays.
+
+mod dtype;
+mod host;
+mod scalar;
+mod tensor_type;
+
+pub(crate) use dtype::{Convert, with_element};
+pub use dtype::{DType, Element};
+pub use host::Array;
+pub(crate) use scalar::Scalar;
+pub(crate) use tensor_type::TensorType;

@@ -1,0 +1,146 @@
+//! The kinds of step. Element types are those of the buffers; 16-bit floats accumulate in `f32`.
+
+use std::sync::Arc;
+
+use super::{BufferId, Region, RowProgram};
+use crate::array::TensorType;
+use crate::primitive::{ConvPass, HostFunction, UserKernel, Window};
+
+#[derive(Clone, Debug)]
+pub(crate) enum Step {
+    Rows(RowProgram),
+    Gemm(Gemm),
+    Conv(Conv),
+    MaxPool(MaxPool),
+    Unpool(Unpool),
+    ScatterAdd(ScatterAdd),
+    Cumsum(Cumsum),
+    /// Not called once a check has failed. Its error ends the run.
+    Host(Call<HostFunction>),
+    /// Runs as `Host` where CUDA C cannot.
+    Kernel(Call<UserKernel>),
+}
+
+/// `c[m, n] = a[m, k] b[k, n]` at each batch index, in any one floating-point type.
+#[derive(Clone, Debug)]
+pub(crate) struct Gemm {
+    /// Merged as far as the strides allow, with no extent of 1. More than two axes is rare.
+    pub batch: Vec<usize>,
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    pub a: Matrix,
+    pub b: Matrix,
+    /// Never transposed.
+    pub c: Matrix,
+    /// Forbids TF32 even where the store allows it.
+    pub precise: bool,
+}
+
+/// A batch of matrices as BLAS describes them.
+#[derive(Clone, Debug)]
+pub(crate) struct Matrix {
+    pub start: Region,
+    /// Element `(i, j)` is at `j * leading + i` if this is set, else at `i * leading + j`.
+    pub transposed: bool,
+    /// At least the extent of the contiguous axis.
+    pub leading: usize,
+    /// One for each batch axis. Zero, in `a` or `b`, shares the matrix.
+    pub batch_strides: Vec<usize>,
+}
+
+/// One pass of a grouped cross-correlation, in any one floating-point type.
+///
+/// Each of `sets` runs of `images` images has a weight of its own, which is how one step gives the
+/// weight gradient of every example. The pass says which region is written.
+#[derive(Clone, Debug)]
+pub(crate) struct Conv {
+    pub pass: ConvPass,
+    pub sets: usize,
+    pub images: usize,
+    pub groups: usize,
+    /// Over all groups, as is `output_channels`.
+    pub input_channels: usize,
+    pub output_channels: usize,
+    /// Outermost first; absent axes lead, as [`Window::UNIT`].
+    pub windows: [Window; Window::MAX_AXES],
+    /// `[sets, images, input_channels, input...]`
+    pub input: Region,
+    /// `[sets, output_channels, input_channels / groups, taps...]`
+    pub weight: Region,
+    /// `[sets, images, output_channels, output...]`
+    pub output: Region,
+    /// Forbids TF32 even where the store allows it.
+    pub precise: bool,
+}
+
+/// The largest float in each window of each plane. The first NaN wins, else the first maximum.
+///
+/// A window with no tap inside the input gives minus infinity and index -1.
+#[derive(Clone, Debug)]
+pub(crate) struct MaxPool {
+    pub planes: usize,
+    pub windows: [Window; Window::MAX_AXES],
+    /// `[planes, input...]`
+    pub input: Region,
+    /// `[planes, output...]`
+    pub values: Region,
+    /// `[planes, output...]`, `I32`: each winner's row-major position in its plane.
+    /// Absent if nothing reads it.
+    pub indices: Option<Region>,
+}
+
+/// The transpose of [`MaxPool`]: each position of a plane gets the sum of the values that it won.
+#[derive(Clone, Debug)]
+pub(crate) struct Unpool {
+    pub planes: usize,
+    pub windows: [Window; Window::MAX_AXES],
+    /// `[planes, output...]`
+    pub values: Region,
+    /// As `MaxPool` wrote them.
+    pub indices: Region,
+    /// `[planes, input...]`
+    pub result: Region,
+}
+
+/// `result[o, n, i]` is the sum of `values[o, j, i]` over the `j` with `indices[o, j] == n`.
+///
+/// Floats only, summed in a fixed order. An index outside `0..extent` adds nothing.
+#[derive(Clone, Debug)]
+pub(crate) struct ScatterAdd {
+    pub outer: usize,
+    pub count: usize,
+    pub extent: usize,
+    pub inner: usize,
+    /// `[outer, count, inner]`
+    pub values: Region,
+    /// `[outer, count]`, `I64`
+    pub indices: Region,
+    /// `[outer, extent, inner]`
+    pub result: Region,
+}
+
+/// Inclusive running sums along the middle axis of `[outer, extent, inner]`: `F32`, `F64` or `I64`.
+#[derive(Clone, Debug)]
+pub(crate) struct Cumsum {
+    pub outer: usize,
+    pub extent: usize,
+    pub inner: usize,
+    pub input: Region,
+    pub result: Region,
+}
+
+/// A call of the user's code. Each argument and result is a whole buffer.
+#[derive(Debug)]
+pub(crate) struct Call<F> {
+    pub function: Arc<F>,
+    pub inputs: Vec<(BufferId, TensorType)>,
+    pub outputs: Vec<BufferId>,
+}
+
+impl<F> Clone for Call<F> {
+    fn clone(&self) -> Self {
+        let function = Arc::clone(&self.function);
+        Self { function, inputs: self.inputs.clone(), outputs: self.outputs.clone() }
+    }
+}

@@ -1,0 +1,9 @@
+//! The vocabulary that graphs and plans share: scalar functions, windows and foreign code.
+
+mod elementwise;
+mod foreign;
+mod window;
+
+pub(crate) use elementwise::{Binary, Compare, Reduction, Unary};
+pub(crate) use foreign::{HostFunction, UserKernel};
+pub(crate) use window::{ConvPass, Window};
