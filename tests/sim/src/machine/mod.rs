@@ -1,0 +1,35 @@
+//! The interpreter. Blocks run one after another, the warps of a block take turns between
+//! barriers, and each instruction acts on all the active lanes of a warp at once.
+
+mod access;
+mod builtins;
+mod global;
+mod grid;
+mod pattern;
+mod private;
+pub mod program;
+pub mod registers;
+mod shared;
+mod warp;
+
+pub use access::{space_of, window};
+pub use grid::Launch;
+pub use shared::{DYNAMIC_SLOT, MAX_SLOTS, slot_address};
+
+use crate::error::Error;
+
+/// An error that one lane of a warp caused.
+pub struct Fault {
+    lane: usize,
+    error: Error,
+}
+
+/// Boxed to keep the interpreter's results in registers.
+type Outcome<T = ()> = Result<T, Box<Fault>>;
+
+impl Error {
+    #[cold]
+    fn at(self, lane: usize) -> Box<Fault> {
+        Box::new(Fault { lane, error: self })
+    }
+}
