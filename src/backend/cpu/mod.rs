@@ -1,1 +1,165 @@
 //! The CPU back end.
+//!
+//! Loading lowers each step of a plan to one or more *routines*: loops over independent items, with
+//! every table, tile shape and scratch size worked out beforehand. A run hands each routine's items
+//! to the threads of a pool. The order of every sum is set by shapes alone, so results depend
+//! neither on the number of threads nor on which of them takes an item.
+
+mod cumsum;
+mod math;
+mod memory;
+mod pool;
+mod product;
+mod rows;
+mod scatter;
+mod schedule;
+mod simd;
+mod strided;
+#[cfg(test)]
+mod testing;
+#[cfg(test)]
+mod tests;
+mod widen;
+mod window;
+
+use std::sync::Arc;
+
+use memory::{Block, Memory};
+use pool::Pool;
+use schedule::{Phase, Schedule};
+use simd::InstructionSet;
+
+use super::{Backend, Executable, Outcome, Settings};
+use crate::array::{Array, TensorType};
+use crate::error::{Result, error};
+use crate::plan::{BufferId, Fault, Home, Plan, Region};
+use crate::primitive::HostFunction;
+
+const ARENA: &str = "intermediate results";
+
+/// What this back end runs on by default, such as `2 threads, AVX2`.
+pub(crate) fn description() -> String {
+    let threads = rayon::current_num_threads();
+    let plural = if threads == 1 { "" } else { "s" };
+    format!("{threads} thread{plural}, {}", InstructionSet::best().name())
+}
+
+/// Variables and an arena in host memory, and the threads that work on them.
+pub(crate) struct Cpu {
+    variables: Vec<Block>,
+    arena: Block,
+    pool: Pool,
+}
+
+impl Cpu {
+    pub fn new(settings: Settings) -> Result<Self> {
+        let pool = Pool::new(settings.threads)?;
+        Ok(Self { variables: Vec::new(), arena: Block::zeroed(0, ARENA)?, pool })
+    }
+
+    fn execute(
+        &mut self,
+        schedule: &Schedule,
+        inputs: &[&[u8]],
+        outputs: &mut [Array],
+    ) -> Result<Option<Fault>> {
+        let memory = self.bind(schedule, inputs, outputs);
+        for phase in &schedule.phases {
+            match phase {
+                Phase::Compute(routines) => self.pool.run(routines, &memory),
+                _ if memory.fault().is_some() => break,
+                Phase::Host(call) => invoke(&call.function, &call.inputs, &call.outputs, &memory)?,
+                Phase::Kernel(call) => {
+                    invoke(&call.function.host, &call.inputs, &call.outputs, &memory)?;
+                }
+            }
+        }
+        Ok(memory.fault())
+    }
+
+    /// Finds where each of the schedule's buffers lies in this run.
+    fn bind(&mut self, schedule: &Schedule, inputs: &[&[u8]], outputs: &mut [Array]) -> Memory {
+        let arena = self.arena.as_mut_ptr();
+        Memory::new(schedule.buffers.iter().map(|buffer| {
+            let bytes = buffer.bytes();
+            let start = match &buffer.home {
+                Home::Input(index) => inputs[*index][..bytes].as_ptr().cast_mut(),
+                Home::Constant(array) => array.bytes()[..bytes].as_ptr().cast_mut(),
+                Home::Output(index) => outputs[*index].bytes_mut()[..bytes].as_mut_ptr(),
+                Home::Variable(index) => self.variables[*index].as_mut_ptr(),
+                Home::Arena(offset) => arena.wrapping_add(*offset),
+            };
+            (start, bytes)
+        }))
+    }
+}
+
+impl Backend for Cpu {
+    fn add_variable(&mut self, bytes: &[u8]) -> Result<()> {
+        let mut block = Block::zeroed(bytes.len(), "a variable")?;
+        block.bytes_mut().copy_from_slice(bytes);
+        self.variables.push(block);
+        Ok(())
+    }
+
+    fn read_variable(&self, index: usize, bytes: &mut [u8]) -> Result<()> {
+        bytes.copy_from_slice(self.variables[index].bytes());
+        Ok(())
+    }
+
+    fn write_variable(&mut self, index: usize, bytes: &[u8]) -> Result<()> {
+        self.variables[index].bytes_mut().copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn load(&mut self, plan: Arc<Plan>) -> Result<Executable> {
+        // Grown first, so that a plan that can never fit is refused before any table is built.
+        self.arena.grow(plan.arena_bytes, ARENA)?;
+        let schedule = Schedule::new(&plan, self.pool.threads());
+        self.arena.grow(schedule.arena_bytes, ARENA)?;
+        self.pool.reserve_scratch(schedule.scratch_bytes)?;
+        Ok(Box::new(schedule))
+    }
+
+    fn run(&mut self, executable: &mut Executable, inputs: &[&[u8]]) -> Result<Outcome> {
+        let schedule: &Schedule = executable
+            .downcast_ref()
+            .ok_or_else(|| error!(Device, "the CPU was given a plan that another device loaded"))?;
+        let mut outputs = schedule.outputs.iter().map(allocate).collect::<Result<Vec<_>>>()?;
+        let fault = self.execute(schedule, inputs, &mut outputs)?;
+        Ok(fault.map_or(Outcome::Finished(outputs), Outcome::Faulted))
+    }
+}
+
+fn allocate(ty: &TensorType) -> Result<Array> {
+    let mut array = Array::zeros(ty.dtype, &ty.shape)?;
+    memory::prefer_huge_pages(array.bytes_mut());
+    Ok(array)
+}
+
+/// Calls the user's code, on the thread that started the run.
+fn invoke(
+    function: &HostFunction,
+    inputs: &[(BufferId, TensorType)],
+    outputs: &[BufferId],
+    memory: &Memory,
+) -> Result<()> {
+    let _span = tracing::trace_span!("host", name = function.name).entered();
+    let arguments = inputs.iter().map(|(buffer, ty)| {
+        let mut array = allocate(ty)?;
+        // SAFETY: no routine is running, so nothing else uses the buffer.
+        array.bytes_mut().copy_from_slice(unsafe { memory.read(whole(*buffer), 0..ty.bytes()) });
+        Ok(array)
+    });
+    let results = function.call(&arguments.collect::<Result<Vec<_>>>()?)?;
+    for (buffer, result) in outputs.iter().zip(&results) {
+        let bytes = result.bytes();
+        // SAFETY: as above, and a plan writes only buffers that may be written.
+        unsafe { memory.write(whole(*buffer), 0..bytes.len()) }.copy_from_slice(bytes);
+    }
+    Ok(())
+}
+
+fn whole(buffer: BufferId) -> Region {
+    Region { buffer, offset: 0 }
+}

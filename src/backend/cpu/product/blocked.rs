@@ -1,0 +1,157 @@
+//! General matrix products, in blocks that fit the caches.
+
+use std::ops::Range;
+
+use super::super::memory::{carve, carved_bytes};
+use super::super::pool::{Job, Work, blocks, coordinates, even_size, part};
+use super::super::schedule::Lowering;
+use super::super::simd::Float;
+use super::{Microkernel, Panels, Product, ROWS, offsets, operands, strides};
+use crate::plan::Gemm;
+
+/// The depth of a block. Sums are also blocked by it, which keeps long ones accurate.
+const DEPTH: usize = 256;
+/// The bytes in each row of a block of `b`, which then takes half of a small second-level cache.
+const BLOCK_ROW_BYTES: usize = 1024;
+/// Rows of a transposed `a` are packed this many at a time: whole tiles, and whole cache lines.
+const STRIP: usize = 8 * ROWS;
+
+/// An item is a rectangle of one result. It packs its own blocks of `b`, so threads never wait.
+struct Blocked<T> {
+    gemm: Gemm,
+    kernel: Microkernel<T>,
+    panels: Panels,
+    /// Matrices, column parts and row parts.
+    grid: [usize; 3],
+    /// Whether `a` is copied before use. Rows that are contiguous are read where they lie.
+    packs_a: bool,
+    a_rows: Vec<usize>,
+    a_depths: Vec<usize>,
+    c_rows: Vec<usize>,
+    scratch: [usize; 2],
+}
+
+pub(super) fn lower<T: Float>(lowering: &mut Lowering, gemm: &Gemm, kernel: Microkernel<T>) {
+    let Gemm { m, n, k, .. } = *gemm;
+    let panels = kernel.panels(even_size(k, DEPTH), n);
+    let grid = grid::<T>(gemm, panels.width, lowering.threads);
+    let columns = n.div_ceil(panels.width).div_ceil(grid[1]) * panels.width;
+
+    let [row_stride, depth_stride] = strides(&gemm.a);
+    let packs_a = depth_stride > 1 && columns > panels.width;
+    let (a_rows, a_depths) = if packs_a {
+        let row = |row| row / ROWS * ROWS * panels.depth + row % ROWS;
+        ((0..STRIP).map(row).collect(), offsets(panels.depth, ROWS))
+    } else {
+        (offsets(STRIP, row_stride), offsets(panels.depth, depth_stride))
+    };
+    let scratch = [if packs_a { STRIP * panels.depth } else { 0 }, panels.len(columns)];
+    let work = Work {
+        items: grid.iter().product(),
+        cycles: kernel.cycles(m.div_ceil(grid[2]), k, columns),
+        scratch_bytes: carved_bytes::<T>(&scratch),
+    };
+    let (gemm, c_rows) = (gemm.clone(), offsets(STRIP, gemm.c.leading));
+    let blocked =
+        Blocked { gemm, kernel, panels, grid, packs_a, a_rows, a_depths, c_rows, scratch };
+    lowering.push(work, move |job| blocked.run(job));
+}
+
+/// Cuts each result into rectangles, until they fit the cache and can be shared out evenly.
+fn grid<T>(gemm: &Gemm, panel_width: usize, threads: usize) -> [usize; 3] {
+    let matrices: usize = gemm.batch.iter().product();
+    let (panels, tiles) = (gemm.n.div_ceil(panel_width), gemm.m.div_ceil(ROWS));
+    let mut across = panels.div_ceil(BLOCK_ROW_BYTES / size_of::<T>() / panel_width);
+    let mut down = 1;
+    loop {
+        let items = matrices * across * down;
+        if items.is_multiple_of(threads) && items >= 2 * threads
+            || items >= 8 * threads
+            || threads == 1
+        {
+            break;
+        }
+        // A cut across the rows repeats the packing of `b`; one across the columns, the reading of `a`.
+        let (height, width) = (gemm.m / down, gemm.n / across);
+        if height * width * gemm.k < 1 << 20 {
+            break;
+        } else if height >= width && down < tiles {
+            down += 1;
+        } else if across < panels {
+            across += 1;
+        } else {
+            break;
+        }
+    }
+    [matrices, across, down]
+}
+
+impl<T: Float> Blocked<T> {
+    fn run(&self, job: Job) {
+        let Gemm { m, n, k, .. } = self.gemm;
+        let [packed_a, packed_b] = carve::<T, 2>(job.scratch, self.scratch);
+        let ([a_row, a_depth], [b_depth, b_column]) =
+            (strides(&self.gemm.a), strides(&self.gemm.b));
+        for item in job.items {
+            let [matrix, across, down] = coordinates(item, self.grid);
+            let [a, b, c] = operands::<T>(&self.gemm, matrix, job.memory);
+            let rows = part_in_units(m, ROWS, self.grid[2], down);
+            let columns = part_in_units(n, self.panels.width, self.grid[1], across);
+            for depths in blocks(k, self.panels.depth) {
+                let b = b.wrapping_add(depths.start * b_depth + columns.start * b_column);
+                let (down, across) = ((depths.len(), b_depth), (columns.len(), b_column));
+                // SAFETY: the block is part of `b`, and the scratch was sized for the largest one.
+                unsafe { self.panels.pack(b, packed_b.as_mut_ptr(), down, across) };
+                for strip in blocks(rows.len(), STRIP) {
+                    let row = rows.start + strip.start;
+                    let mut a = a.wrapping_add(row * a_row + depths.start * a_depth);
+                    if self.packs_a {
+                        // SAFETY: the strip is part of `a`, whose columns are contiguous.
+                        unsafe { self.pack_strip(a, strip.len(), depths.len(), packed_a) };
+                        a = packed_a.as_mut_ptr();
+                    }
+                    let product = Product {
+                        a,
+                        a_rows: &self.a_rows[..strip.len()],
+                        a_depths: &self.a_depths[..depths.len()],
+                        b: packed_b.as_ptr(),
+                        panels: self.panels,
+                        columns: columns.len(),
+                        c: c.wrapping_add(row * self.gemm.c.leading + columns.start),
+                        c_rows: &self.c_rows,
+                        accumulate: depths.start > 0,
+                    };
+                    // SAFETY: the tables match the operands, and only this item has this part of `c`.
+                    unsafe { self.kernel.multiply(&product) };
+                }
+            }
+        }
+    }
+
+    /// Copies rows of a transposed `a` so that each tile's elements are together.
+    ///
+    /// # Safety
+    ///
+    /// `rows` by `depth` elements must be readable at `a`.
+    unsafe fn pack_strip(&self, a: *const T, rows: usize, depth: usize, packed: &mut [T]) {
+        let (packed, _) = packed.as_chunks_mut::<ROWS>();
+        for p in 0..depth {
+            // SAFETY: this is one column of the strip.
+            let column =
+                unsafe { std::slice::from_raw_parts(a.add(p * self.gemm.a.leading), rows) };
+            let (tiles, rest) = column.as_chunks::<ROWS>();
+            for (index, tile) in tiles.iter().enumerate() {
+                packed[index * self.panels.depth + p] = *tile;
+            }
+            if !rest.is_empty() {
+                packed[tiles.len() * self.panels.depth + p][..rest.len()].copy_from_slice(rest);
+            }
+        }
+    }
+}
+
+/// As [`part`], with every cut at a multiple of `unit`.
+fn part_in_units(len: usize, unit: usize, parts: usize, index: usize) -> Range<usize> {
+    let units = part(len.div_ceil(unit), parts, index);
+    units.start * unit..len.min(units.end * unit)
+}

@@ -1,0 +1,256 @@
+//! The innermost loops of every matrix product and dense convolution.
+//!
+//! The left operand is only ever read one element at a time, so it needs no particular layout:
+//! element `(i, p)` is found by adding an offset for `i` to an offset for `p`. With the right
+//! tables, that reads the patches of an image where they lie. The right operand is packed into
+//! panels as wide as a few vectors, and a tile of [`ROWS`] by one panel is summed in registers.
+
+use super::super::simd::{Float, InstructionSet};
+use super::super::strided::{self, Axis};
+use super::vector::{self, Vector};
+
+/// The height of a tile. Two vectors wide, that fills 16 registers; four wide, it fills 32.
+pub(in super::super) const ROWS: usize = 6;
+
+/// `c[c_rows[i] + j] = sum over p of a[a_rows[i] + a_depths[p]] * b(p, j)`, for `j` in `0..columns`.
+pub(in super::super) struct Product<'a, T> {
+    pub a: *const T,
+    pub a_rows: &'a [usize],
+    pub a_depths: &'a [usize],
+    pub b: *const T,
+    pub panels: Panels,
+    pub columns: usize,
+    pub c: *mut T,
+    /// At least as many as `a_rows`.
+    pub c_rows: &'a [usize],
+    /// Adds to `c`, where otherwise it is overwritten.
+    pub accumulate: bool,
+}
+
+/// A packed layout: element `(p, j)` is at `(j / width * depth + p) * width + j % width`.
+#[derive(Clone, Copy, Debug)]
+pub(in super::super) struct Panels {
+    /// A whole number of vectors.
+    pub width: usize,
+    pub depth: usize,
+}
+
+impl Panels {
+    /// The room that this many columns take.
+    pub fn len(self, columns: usize) -> usize {
+        columns.next_multiple_of(self.width) * self.depth
+    }
+
+    /// Packs a matrix. Each axis is given as an extent and a stride in `from`.
+    ///
+    /// # Safety
+    ///
+    /// The matrix must be readable, and `to` must be a row of writable panels with room for it.
+    pub unsafe fn pack<T: Float>(
+        self,
+        from: *const T,
+        to: *mut T,
+        (depth, depth_stride): (usize, usize),
+        (columns, column_stride): (usize, usize),
+    ) {
+        let Self { width, .. } = self;
+        let (whole, rest) = (columns / width, columns % width);
+        let panels = Axis::new(whole, width * column_stride, self.len(width));
+        let down = Axis::new(depth, depth_stride, width);
+        let across = |columns| Axis::new(columns, column_stride, 1);
+        // SAFETY: the copies cover the matrix, and the zeros the rest of its last panel.
+        unsafe {
+            match whole {
+                0 => {}
+                // In the order of the source, which is the side that is not in the cache.
+                _ if column_stride == 1 => strided::copy(from, to, &[down, panels, across(width)]),
+                _ => strided::copy(from, to, &[panels, down, across(width)]),
+            }
+            if rest > 0 {
+                let (from, to) =
+                    (from.add(whole * width * column_stride), to.add(self.len(whole * width)));
+                // The spare lanes are never stored, but stale subnormals in them would be slow.
+                to.write_bytes(0, depth * width);
+                strided::copy(from, to, &[down, across(rest)]);
+            }
+        }
+    }
+}
+
+/// Computes [`Product`]s with one instruction set.
+#[derive(Clone, Copy)]
+pub(in super::super) struct Microkernel<T> {
+    lanes: usize,
+    vectors: usize,
+    multiply: unsafe fn(&Product<T>),
+}
+
+impl<T: Float> Microkernel<T> {
+    pub fn best() -> Self {
+        T::microkernel(InstructionSet::best())
+    }
+
+    /// The layout in which to pack a right operand of this size.
+    pub fn panels(&self, depth: usize, columns: usize) -> Panels {
+        Panels { width: columns.div_ceil(self.lanes).min(self.vectors) * self.lanes, depth }
+    }
+
+    /// Rounds columns up to the number that is computed anyway, and is quicker to store.
+    pub fn whole_vectors(&self, columns: usize) -> usize {
+        columns.next_multiple_of(self.lanes)
+    }
+
+    /// Roughly how long a product takes, at two vector operations a cycle.
+    pub fn cycles(&self, rows: usize, depth: usize, columns: usize) -> usize {
+        200 + rows.next_multiple_of(ROWS) * (depth + 4) * columns.div_ceil(self.lanes) / 2
+    }
+
+    /// # Safety
+    ///
+    /// Every element that the product names must be valid, `b` in whole panels that this kernel
+    /// laid out, and nothing else may be using those of `c`.
+    pub unsafe fn multiply(&self, product: &Product<T>) {
+        // SAFETY: the caller vouches for the memory, and the instruction set is one that was detected.
+        unsafe { (self.multiply)(product) }
+    }
+}
+
+macro_rules! microkernels {
+    ($($type:ty: $baseline:ty, $avx2:ident, $avx512:ident;)+) => {$(
+        impl Microkernel<$type> {
+            /// The processor must have `set`.
+            pub fn for_set(set: InstructionSet) -> Self {
+                match set {
+                    InstructionSet::Baseline => {
+                        const VECTORS: usize = if cfg!(target_arch = "aarch64") { 4 } else { 2 };
+                        microkernels!(@with $baseline, VECTORS)
+                    }
+                    #[cfg(target_arch = "x86_64")]
+                    InstructionSet::Avx2 => microkernels!(@with std::arch::x86_64::$avx2, 2, "avx2,fma"),
+                    #[cfg(target_arch = "x86_64")]
+                    InstructionSet::Avx512 => microkernels!(@with std::arch::x86_64::$avx512, 4, "avx512f"),
+                }
+            }
+        }
+    )+};
+    (@with $vector:ty, $vectors:tt $(, $features:literal)?) => {{
+        $(#[target_feature(enable = $features)])?
+        unsafe fn compiled(product: &Product<<$vector as Vector>::Element>) {
+            // SAFETY: the caller's promises are the same.
+            unsafe { multiply::<$vector, $vectors>(product) }
+        }
+        Self { lanes: <$vector>::LANES, vectors: $vectors, multiply: compiled }
+    }};
+}
+
+microkernels! {
+    f32: vector::BaselineF32, __m256, __m512;
+    f64: vector::BaselineF64, __m256d, __m512d;
+}
+
+/// The rows of `a` stay in the first-level cache while the panels stream past from the second.
+#[inline(always)]
+unsafe fn multiply<V: Vector, const WIDEST: usize>(product: &Product<V::Element>) {
+    let Product { a_rows, c_rows, panels, columns, .. } = *product;
+    for (a_rows, c_rows) in a_rows.chunks(ROWS).zip(c_rows.chunks(ROWS)) {
+        let rows = a_rows.len();
+        let mut tile =
+            Tile { a: [product.a; ROWS], b: product.b, c: [product.c; ROWS], rows, columns };
+        for row in 0..ROWS {
+            // A short tile computes its last row again, and stores it once.
+            tile.a[row] = product.a.wrapping_add(a_rows[row.min(rows - 1)]);
+            tile.c[row] = product.c.wrapping_add(c_rows[row.min(rows - 1)]);
+        }
+        let mut column = 0;
+        while column < columns {
+            tile.columns = panels.width.min(columns - column);
+            // SAFETY: the tile is part of the product, and its vectors fit in a panel.
+            unsafe {
+                match tile.columns.div_ceil(V::LANES) {
+                    1 => tile.multiply::<V, 1>(product, column),
+                    3 if WIDEST > 3 => tile.multiply::<V, 3>(product, column),
+                    2 if WIDEST > 2 => tile.multiply::<V, 2>(product, column),
+                    _ => tile.multiply::<V, WIDEST>(product, column),
+                }
+            }
+            tile.b = tile.b.wrapping_add(panels.width * panels.depth);
+            column += panels.width;
+        }
+    }
+}
+
+struct Tile<T> {
+    a: [*const T; ROWS],
+    b: *const T,
+    c: [*mut T; ROWS],
+    rows: usize,
+    columns: usize,
+}
+
+impl<T: Float> Tile<T> {
+    #[inline(always)]
+    #[expect(clippy::needless_range_loop, reason = "constant ranges unroll at every opt-level")]
+    unsafe fn multiply<V: Vector<Element = T>, const N: usize>(
+        &self,
+        product: &Product<T>,
+        column: usize,
+    ) {
+        // SAFETY: only the tile's elements of `a` and `c` are touched, and `N` vectors of each row of `b`.
+        unsafe {
+            for c in self.c {
+                vector::prefetch(c.wrapping_add(column));
+                vector::prefetch(c.wrapping_add(column + N * V::LANES - 1));
+            }
+            let zero = V::splat(T::ZERO);
+            let mut sums = [[zero; N]; ROWS];
+            let mut b = self.b;
+            for &depth in product.a_depths {
+                let mut right = [zero; N];
+                for vector in 0..N {
+                    right[vector] = V::load(b.add(vector * V::LANES));
+                }
+                for row in 0..ROWS {
+                    let left = V::splat(*self.a[row].add(depth));
+                    for vector in 0..N {
+                        sums[row][vector] = left.mul_add(right[vector], sums[row][vector]);
+                    }
+                }
+                b = b.wrapping_add(product.panels.width);
+            }
+            if self.columns < N * V::LANES {
+                // A copy, so that `sums` itself never needs an address and can live in registers.
+                let spilled = sums;
+                return self.store_ragged(spilled.as_ptr().cast(), N * V::LANES, product, column);
+            }
+            for row in 0..ROWS {
+                for vector in 0..N {
+                    if row < self.rows {
+                        let (c, sum) =
+                            (self.c[row].add(column + vector * V::LANES), sums[row][vector]);
+                        if product.accumulate { sum.add(V::load(c)) } else { sum }.store(c);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Stores a tile whose columns end inside a vector.
+    #[inline(never)]
+    unsafe fn store_ragged(
+        &self,
+        sums: *const T,
+        pitch: usize,
+        product: &Product<T>,
+        column: usize,
+    ) {
+        for (row, c) in self.c[..self.rows].iter().enumerate() {
+            for offset in 0..self.columns {
+                // SAFETY: this is an element of the tile.
+                unsafe {
+                    let (c, sum) = (c.add(column + offset), *sums.add(row * pitch + offset));
+                    *c = if product.accumulate { *c + sum } else { sum };
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,93 @@
+//! Matrix products.
+
+mod blocked;
+mod microkernel;
+#[cfg(test)]
+mod tests;
+mod thin;
+mod vector;
+
+pub(super) use microkernel::{Microkernel, Panels, Product, ROWS};
+
+use super::memory::Memory;
+use super::rows::{self, Strided};
+use super::schedule::Lowering;
+use super::simd::Float;
+use crate::plan::{Gemm, Matrix, Region};
+use crate::primitive::Reduction;
+
+/// A product with no more results than this cannot keep many threads busy unless its sums are cut.
+const FEW_RESULTS: usize = 128 * 128;
+/// The least depth that is worth a partial result.
+const PART_DEPTH: usize = 1024;
+
+pub(super) fn lower<T: Float>(lowering: &mut Lowering, gemm: &Gemm) {
+    let results = gemm.batch.iter().product::<usize>() * gemm.m * gemm.n;
+    if results <= FEW_RESULTS && gemm.k >= 4 * PART_DEPTH {
+        lower_in_parts::<T>(lowering, gemm, results);
+    } else {
+        lower_whole::<T>(lowering, gemm);
+    }
+}
+
+fn lower_whole<T: Float>(lowering: &mut Lowering, gemm: &Gemm) {
+    if gemm.m == 1 || gemm.n == 1 {
+        thin::lower::<T>(lowering, gemm);
+    } else {
+        blocked::lower(lowering, gemm, Microkernel::<T>::best());
+    }
+}
+
+/// Makes parts of the depth one more batch axis, then adds up their results.
+fn lower_in_parts<T: Float>(lowering: &mut Lowering, gemm: &Gemm, results: usize) {
+    let depth = PART_DEPTH.max(gemm.k.div_ceil(64 * FEW_RESULTS / results));
+    let (whole, rest) = (gemm.k / depth, gemm.k % depth);
+    let parts = gemm.k.div_ceil(depth);
+    let extents = [&[parts], &gemm.batch[..], &[gemm.m, gemm.n]].concat();
+    let partials = Strided::dense(lowering.temporary(T::DTYPE, parts * results), &extents);
+    let c = Matrix {
+        start: partials.start,
+        transposed: false,
+        leading: gemm.n,
+        batch_strides: partials.strides[1..=gemm.batch.len()].iter().map(|&s| s as usize).collect(),
+    };
+    for (first, count, k) in [(0, whole, depth), (whole, 1, rest)] {
+        let parted = |matrix: &Matrix, stride: usize| Matrix {
+            start: Region { offset: matrix.start.offset + first * stride, ..matrix.start },
+            batch_strides: [&[stride], &matrix.batch_strides[..]].concat(),
+            ..*matrix
+        };
+        let a = parted(&gemm.a, depth * strides(&gemm.a)[1]);
+        let b = parted(&gemm.b, depth * strides(&gemm.b)[0]);
+        let batch = [&[count], &gemm.batch[..]].concat();
+        if k > 0 {
+            lower_whole::<T>(lowering, &Gemm { batch, k, a, b, c: parted(&c, results), ..*gemm });
+        }
+    }
+    let result = [&[0], &gemm.c.batch_strides[..], &strides(&gemm.c)].concat();
+    let result = Strided::new(gemm.c.start, &result);
+    rows::reduce(lowering, Reduction::Sum, [&[], &extents[..1], &extents[1..]], partials, result);
+}
+
+/// The distance between rows, and between columns.
+fn strides(matrix: &Matrix) -> [usize; 2] {
+    if matrix.transposed { [1, matrix.leading] } else { [matrix.leading, 1] }
+}
+
+/// The addresses of `a`, `b` and `c` at a row-major index into the batch.
+fn operands<T>(gemm: &Gemm, mut index: usize, memory: &Memory) -> [*mut T; 3] {
+    let matrices = [&gemm.a, &gemm.b, &gemm.c];
+    let mut offsets = [0; 3];
+    for (axis, extent) in gemm.batch.iter().enumerate().rev() {
+        for (offset, matrix) in offsets.iter_mut().zip(matrices) {
+            *offset += index % extent * matrix.batch_strides[axis];
+        }
+        index /= extent;
+    }
+    std::array::from_fn(|which| memory.at(matrices[which].start, offsets[which]))
+}
+
+/// The offsets of `len` evenly spaced elements.
+pub(super) fn offsets(len: usize, stride: usize) -> Vec<usize> {
+    (0..len).map(|index| index * stride).collect()
+}

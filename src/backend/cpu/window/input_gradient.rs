@@ -1,0 +1,130 @@
+//! The input gradient of a dense convolution.
+//!
+//! For each tap, `[position, output channel]` times `[output channel, input channel]` is added to
+//! the points of a frame that the tap reads. So a stride wastes no work on zeros.
+
+use super::super::memory::{carve, carved_bytes};
+use super::super::pool::{Job, Work, block, blocks, coordinates, even_size};
+use super::super::product::{Panels, Product, ROWS, offsets};
+use super::super::schedule::Lowering;
+use super::super::simd::Float;
+use super::super::strided::{self, Axis};
+use super::bands::{Bands, repeated};
+use super::dense::{DEPTH, Dense, odd_pitch};
+use crate::plan::Region;
+
+/// About how many inputs of each channel an item computes, if its images are large.
+const BAND: usize = 2048;
+/// About how many outputs of each channel an item reads, if its images are small.
+const POSITIONS: usize = 256;
+/// This many positions go through all the taps while their part of the frame is in the cache.
+const STRIP: usize = 16 * ROWS;
+
+pub(super) fn lower<T: Float>(lowering: &mut Lowering, dense: Dense<T>) {
+    let panels = dense.kernel.panels(dense.taps * dense.outputs, dense.inputs);
+    let weights = pack_weights(lowering, &dense, panels);
+
+    let bands = Bands::of_inputs(&dense.conv.windows, BAND);
+    let channels = Dense::<T>::channel_block(dense.inputs, panels.width);
+    let images = dense.images_together(&bands, POSITIONS, bands.frame * channels);
+    let positions = repeated(images, bands.frame, &bands.positions);
+    let frame_rows: Vec<_> = positions.iter().map(|position| position * channels).collect();
+    let pitch = odd_pitch::<T>(positions.len());
+    let (gradient_rows, gradient_depths) =
+        (offsets(positions.len(), 1), offsets(dense.outputs, pitch));
+
+    let grid = [
+        dense.filters(),
+        dense.conv.images.div_ceil(images),
+        bands.bands.len(),
+        dense.inputs.div_ceil(channels),
+    ];
+    let lens = [dense.outputs * pitch, images * bands.frame * channels];
+    let work = Work {
+        items: grid.iter().product(),
+        cycles: dense.kernel.cycles(positions.len(), panels.depth, channels),
+        scratch_bytes: carved_bytes::<T>(&lens),
+    };
+    lowering.push(work, move |Job { items, memory, scratch }| {
+        let [gradients, frames] = carve::<T, 2>(scratch, lens);
+        for item in items.clone() {
+            let [index, image_block, band, channel_block] = coordinates(item, grid);
+            let (filter, band) = (dense.filter(index), &bands.bands[band]);
+            let images = block(dense.conv.images, images, image_block);
+            let columns = block(dense.inputs, channels, channel_block);
+            if (channel_block == 0 || item == items.start) && !band.outputs.is_empty() {
+                let axes = [
+                    Axis::new(images.len(), dense.output_image(), band.outputs.len()),
+                    Axis::new(dense.outputs, dense.output_plane, pitch),
+                    Axis::new(band.outputs.len(), 1, 1),
+                ];
+                let from = dense.output(memory, filter, images.start, 0);
+                // SAFETY: the band lies inside each plane, and the scratch was sized for the largest.
+                unsafe {
+                    strided::copy(from.add(band.outputs.start), gradients.as_mut_ptr(), &axes)
+                };
+            }
+
+            frames.fill(T::ZERO);
+            let first_panel = index * panels.len(dense.inputs) + panels.len(columns.start);
+            for strip in blocks(images.len() * band.outputs.len(), STRIP) {
+                for (tap, offset) in bands.taps.iter().enumerate() {
+                    for depths in blocks(dense.outputs, even_size(dense.outputs, DEPTH)) {
+                        let row = tap * dense.outputs + depths.start;
+                        let product = Product {
+                            a: gradients.as_ptr(),
+                            a_rows: &gradient_rows[strip.clone()],
+                            a_depths: &gradient_depths[depths],
+                            b: memory.at(weights, first_panel + row * panels.width),
+                            panels,
+                            columns: dense.kernel.whole_vectors(columns.len()),
+                            c: frames[offset * channels..].as_mut_ptr(),
+                            c_rows: &frame_rows[strip.clone()],
+                            accumulate: true,
+                        };
+                        // SAFETY: the tables index the scratch, and the weights are packed.
+                        unsafe { dense.kernel.multiply(&product) };
+                    }
+                }
+            }
+
+            let to = dense.input(memory, filter, images.start, columns.start);
+            let outer = [
+                Axis::new(images.len(), dense.input_image(), bands.frame * channels),
+                Axis::new(columns.len(), dense.input_plane, 1),
+            ];
+            // SAFETY: only this item has these inputs, and `outer` matches both sides.
+            unsafe { band.write_inputs(frames, to, outer, channels) };
+        }
+    });
+}
+
+/// Packs each filter's weights as `[tap and output channel, input channel]`.
+fn pack_weights<T: Float>(lowering: &mut Lowering, dense: &Dense<T>, panels: Panels) -> Region {
+    let Dense { inputs, outputs, taps, .. } = *dense;
+    let (weight, patch) = (dense.conv.weight, dense.patch());
+    let grid = [dense.filters(), inputs.div_ceil(panels.width)];
+    let (items, panel_len) = (grid[0] * grid[1], panels.len(panels.width));
+    let packed = lowering.temporary(T::DTYPE, items * panel_len);
+    lowering.push(Work { items, cycles: panel_len, scratch_bytes: 0 }, move |job: Job| {
+        for item in job.items {
+            let [filter, panel] = coordinates(item, grid);
+            let channels = block(inputs, panels.width, panel);
+            let from = job.memory.at::<T>(weight, filter * outputs * patch + channels.start * taps);
+            let axes = [
+                Axis::new(outputs, patch, panels.width),
+                Axis::new(taps, 1, outputs * panels.width),
+                Axis::new(channels.len(), taps, 1),
+            ];
+            // SAFETY: these channels are part of the weight, and only this item has this panel.
+            unsafe {
+                let to = job.memory.write::<T>(packed, item * panel_len..(item + 1) * panel_len);
+                if channels.len() < panels.width {
+                    to.fill(T::ZERO);
+                }
+                strided::copy(from, to.as_mut_ptr(), &axes);
+            }
+        }
+    });
+    packed
+}

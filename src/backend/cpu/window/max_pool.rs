@@ -1,0 +1,76 @@
+//! Max pooling.
+
+use super::super::memory::{carve, carved_bytes};
+use super::super::pool::{Job, Work};
+use super::super::schedule::Lowering;
+use super::super::simd::{Float, vectorised};
+use super::super::strided::Axis;
+use super::super::strided::for_each_point;
+use super::bands::{Band, Bands};
+use super::lanes::{BAND, LANES, Planes};
+use crate::plan::MaxPool;
+
+pub(in super::super) fn lower<T: Float>(lowering: &mut Lowering, step: &MaxPool) {
+    let MaxPool { planes, windows, input, values, indices } = *step;
+    let spacing: usize = windows.iter().map(|window| window.stride).product();
+    let planes = Planes::new(planes, &windows, Bands::of_outputs(&windows, BAND / spacing));
+    let (frame, outputs) = (planes.bands.frame, planes.bands.positions.len());
+    let (float_lens, integer_lens) = ([frame * LANES, outputs * LANES], [frame, outputs * LANES]);
+    let float_bytes = carved_bytes::<T>(&float_lens);
+    let scratch_bytes = float_bytes + carved_bytes::<i32>(&integer_lens);
+    let work = Work { items: planes.items(), cycles: planes.cycles(), scratch_bytes };
+    lowering.push(work, move |Job { items, memory, scratch }| {
+        let (floats, integers) = scratch.split_at_mut(float_bytes);
+        let [frame, maxima] = carve::<T, 2>(floats, float_lens).map(|part| part.as_chunks_mut().0);
+        let [sources, winners] = carve::<i32, 2>(integers, integer_lens);
+        let (winners, _) = winners.as_chunks_mut();
+        for piece in planes.pieces(items) {
+            if piece.new_band {
+                find_sources(piece.band, sources);
+            }
+            // SAFETY: this is the step's input.
+            unsafe { piece.read_inputs(memory, input, frame) };
+            let positions = &planes.bands.positions[..piece.band.outputs.len()];
+            vectorised!(for ((&position, maximum), winner) in
+                positions.iter().zip(&mut *maxima).zip(&mut *winners)
+            {
+                (*maximum, *winner) =
+                    pool(&frame[position..], &sources[position..], &planes.bands.taps);
+            });
+            // SAFETY: these are the step's results.
+            unsafe {
+                piece.write_outputs(memory, values, maxima);
+                indices.inspect(|&indices| piece.write_outputs(memory, indices, winners));
+            }
+        }
+    });
+}
+
+/// Gives each point of a frame its position in the plane, or -1 if it is padding.
+fn find_sources(band: &Band, sources: &mut [i32]) {
+    sources.fill(-1);
+    let axes = band.axes([Axis::new(1, 0, 0); 2], 1);
+    let (input, frame) = (band.input_start as isize, band.frame_start as isize);
+    for_each_point(&axes, input, frame, &mut |input, frame| sources[frame as usize] = input as i32);
+}
+
+/// The maximum and the winner of the window that starts at the first point.
+#[inline(always)]
+fn pool<T: Float>(
+    frame: &[[T; LANES]],
+    sources: &[i32],
+    taps: &[usize],
+) -> ([T; LANES], [i32; LANES]) {
+    let mut inside = taps.iter().filter(|&&tap| sources[tap] >= 0);
+    let Some(&first) = inside.next() else { return ([T::NEG_INFINITY; LANES], [-1; LANES]) };
+    let (mut maxima, mut winners) = (frame[first], [sources[first]; LANES]);
+    for &tap in inside {
+        let (values, source) = (frame[tap], sources[tap]);
+        for lane in 0..LANES {
+            let keeps = (values[lane] <= maxima[lane]) | maxima[lane].is_nan();
+            maxima[lane] = if keeps { maxima[lane] } else { values[lane] };
+            winners[lane] = if keeps { winners[lane] } else { source };
+        }
+    }
+    (maxima, winners)
+}
