@@ -5,7 +5,7 @@ use half::{bf16, f16};
 use super::float::{flush, rectify, rounding_named, saturate};
 use super::instruction::{Decoder, Shareable, unsupported, with_type};
 use crate::error::Result;
-use crate::machine::registers::Value;
+use crate::machine::registers::{Value, each_lane};
 use crate::ptx::Type;
 use crate::rounding::{Float, Rounding, to_tf32};
 
@@ -131,7 +131,8 @@ impl Decoder<'_, '_, '_> {
     ) -> Result {
         let (target, source) = (self.target(to)?, self.source(1, from)?);
         self.step(move |registers, mask| {
-            registers.set_raw(target, to, mask, registers.get_raw(source, from).map(&convert));
+            let values = registers.get_raw(source, from);
+            registers.set_raw(target, to, mask, each_lane(|lane| convert(values[lane])));
         });
         Ok(())
     }

@@ -40,7 +40,7 @@ pub struct Builder<'a, 'l> {
     linker: &'l mut Linker<'a>,
     pub is_kernel: bool,
     pub uses: Uses,
-    function: Function,
+    pub function: Function,
     scopes: Vec<HashMap<&'a str, Symbol>>,
     constants: HashMap<(u64, bool), Register>,
     carry: Option<Register>,

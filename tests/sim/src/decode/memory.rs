@@ -6,8 +6,8 @@ use super::float::flush;
 use super::instruction::{Decoder, Shareable, unsupported, with_type};
 use super::integer::with_integer;
 use crate::error::{Result, ensure, fail};
-use crate::machine::program::{Access, Action, Address, Intent, Operation, Update};
-use crate::machine::registers::Value;
+use crate::machine::program::{Access, Action, Address, Intent, Operation, Special, Update};
+use crate::machine::registers::{Register, Value};
 use crate::machine::window;
 use crate::ptx::{Operand, Space, Type};
 use crate::rounding::Float;
@@ -53,6 +53,19 @@ impl Decoder<'_, '_, '_> {
             registers.push(register);
         }
 
+        if let [target] = registers[..]
+            && space == Space::Parameter
+            && !is_store
+            && !extend
+            && let Some(words) = self.parameter_words(address, bytes)
+        {
+            return Ok(Action::Compute(Box::new(move |registers, mask| {
+                for (&word, target) in words.iter().zip([target, target.high()]) {
+                    registers.set_row(target, mask, *registers.row(word));
+                }
+            })));
+        }
+
         let (is_volatile, order) = (self.take("volatile"), self.take_any(ORDERS));
         self.take_any(SCOPES);
         self.take_any(CACHE_OPERATORS);
@@ -77,6 +90,18 @@ impl Decoder<'_, '_, '_> {
             polls: !is_store && (is_volatile || order.is_some()),
             releases: order == Some("release"),
         })))
+    }
+
+    /// Registers that hold a kernel parameter from the start, if an access is plainly to one. Short
+    /// kernels would otherwise spend much of their time checking these loads.
+    fn parameter_words(&mut self, address: Address, bytes: usize) -> Option<Vec<Register>> {
+        let start = usize::try_from(address.offset).ok()?;
+        let is_plain = address.base == [self.builder.constant(0, Type::U32); 2]
+            && bytes >= 4
+            && start.is_multiple_of(bytes)
+            && start + bytes <= self.builder.function.parameter_bytes();
+        let word = |offset| self.builder.special(Special::Parameter(offset));
+        is_plain.then(|| (start..start + bytes).step_by(4).map(word).collect())
     }
 
     pub fn atomic(&mut self) -> Result<Action> {

@@ -184,6 +184,10 @@ impl<'a> Block<'a> {
             Special::Warp => warp as u32,
             Special::Multiprocessor => self.index[0] % MULTIPROCESSORS,
             Special::DynamicSharedBytes => self.launch.dynamic_shared_bytes,
+            Special::Parameter(offset) => {
+                let word = self.launch.parameters[offset..].first_chunk();
+                u32::from_le_bytes(*word.expect("the decoder has checked the offset"))
+            }
             Special::Frame => stack_base as u32,
         };
         [uniform; WARP]

@@ -86,6 +86,8 @@ pub enum Special {
     DynamicSharedBytes,
     /// The lanes below, at and above a thread's own, each included or not.
     LaneMask([bool; 3]),
+    /// The word of the kernel's parameters at this offset.
+    Parameter(usize),
     /// The local address of the stack frame.
     Frame,
 }
@@ -114,6 +116,8 @@ impl Condition {
 pub type Compute = Box<dyn Fn(&mut Registers, Mask) + Send + Sync>;
 
 /// Branch targets are indices into the function's code.
+// A tag of its own is quicker to test than one hidden in a field.
+#[repr(u8)]
 pub enum Action {
     Compute(Compute),
     Memory(Box<Access>),

@@ -147,14 +147,19 @@ impl Registers {
 
     /// Reads a register whose type is only known at run time.
     pub fn get_raw(&self, register: Register, element: Type) -> Lanes<u64> {
-        if element.bits() == 64 { self.get(register) } else { self.row(register).map(u64::from) }
+        if element.bits() == 64 {
+            self.get(register)
+        } else {
+            let row = self.row(register);
+            each_lane(|lane| row[lane].into())
+        }
     }
 
     pub fn set_raw(&mut self, register: Register, element: Type, mask: Mask, values: Lanes<u64>) {
         if element.bits() == 64 {
             self.set(register, mask, values);
         } else {
-            self.set_row(register, mask, values.map(|value| value as u32));
+            self.set_row(register, mask, each_lane(|lane| values[lane] as u32));
         }
     }
 

@@ -7,7 +7,9 @@
 use super::Outcome;
 use super::pattern::{Place, Pointers, Request, Shape};
 use super::program::{Intent, Kernel, Program};
-use super::registers::{ALL, Lanes, Mask, Registers, WARP, first_lane, lanes_of};
+use super::registers::{
+    ALL, Lanes, Mask, Registers, WARP, each_lane, first_lane, has_lane, lanes_of, mask_where,
+};
 use crate::counters::Traffic;
 use crate::error::{Error, Result, error};
 
@@ -96,6 +98,21 @@ impl Clocks {
     #[inline(always)]
     fn races(&self, earlier: Stamp, later: Stamp) -> bool {
         !(earlier.is_atomic() && later.is_atomic() || self.precedes(earlier, later))
+    }
+
+    /// Records an access that is legal and the first since the last barrier, as most
+    /// are. Returns whether it was such a one.
+    #[inline(always)]
+    fn touch_first(&self, granule: &mut Granule, access: Stamp, intent: Intent) -> bool {
+        let is_first = granule.write.0.max(granule.read.0) < Stamp::new(self.barrier, false, 0).0;
+        match intent {
+            Intent::Write if is_first => granule.write = access,
+            Intent::Read if is_first && granule.write.time() >= self.block_start => {
+                granule.read = access
+            }
+            _ => return false,
+        }
+        true
     }
 
     /// Records an access to a granule.
@@ -205,50 +222,76 @@ impl<'a> Shared<'a> {
         pointers: &'p mut Pointers,
     ) -> Outcome<Place<'p>> {
         let addresses = request.addresses(registers);
+        let addresses = each_lane(|lane| addresses[lane] as u32);
+        let offsets = self
+            .offsets(&addresses, request)
+            .and_then(|offsets| self.touch(&offsets, request, intent, warp).map(|()| offsets))
+            .map_err(|(lane, hazard)| {
+                self.explain(hazard, addresses[lane], request.bytes, intent).at(lane)
+            })?;
+        let data = self.data.as_mut_ptr();
+        let pointer = |lane: usize| data.wrapping_add(offsets[lane] as usize);
+        if request.shape != Shape::Scattered {
+            return Ok(Place::regular(request, pointer(first_lane(request.mask))));
+        }
+        traffic.bank_conflicts += bank_conflicts(&offsets, request);
+        (0..WARP).for_each(|lane| pointers[lane] = pointer(lane));
+        Ok(Place::Scattered(pointers))
+    }
+
+    /// Where in `data` each lane's bytes are. An error comes with the lane at fault.
+    #[inline(always)]
+    fn offsets(
+        &self,
+        addresses: &Lanes<u32>,
+        request: &Request,
+    ) -> Result<Lanes<u32>, (usize, Hazard)> {
+        let mut offsets = [0; WARP];
+        let mut remaining = request.mask;
+        // One round for each variable, so nearly always one.
+        while remaining != 0 {
+            let first = first_lane(remaining);
+            let slot = (addresses[first] >> SLOT_BITS) as usize;
+            let (start, size) = self.slots.get(slot).copied().unwrap_or_default();
+            let within = each_lane(|lane| addresses[lane].wrapping_sub(slot_address(slot)));
+            let limit = (size + 1).saturating_sub(request.bytes) as u32;
+            let inside = mask_where(|lane| within[lane] < limit);
+            if !has_lane(inside, first) {
+                return Err((first, Hazard::OutOfBounds));
+            }
+            offsets = each_lane(|lane| {
+                if within[lane] < limit { start as u32 + within[lane] } else { offsets[lane] }
+            });
+            remaining &= !inside;
+        }
+        Ok(offsets)
+    }
+
+    #[inline(always)]
+    fn touch(
+        &mut self,
+        offsets: &Lanes<u32>,
+        request: &Request,
+        intent: Intent,
+        warp: usize,
+    ) -> Result<(), (usize, Hazard)> {
         let mut lanes = request.mask;
         if request.shape == Shape::Uniform && !intent.writes() {
             // Only two readers are remembered anyway.
             lanes = 1 << first_lane(lanes) | 1 << lanes.ilog2();
         }
-        let data = self.data.as_mut_ptr();
-        let mut offsets = [0; WARP];
-        for lane in lanes_of(lanes) {
-            let address = addresses[lane] as u32;
-            let access = Stamp::new(self.clocks.now, intent.is_atomic(), warp * WARP + lane);
-            offsets[lane] = self
-                .touch(address, request.bytes, access, intent)
-                .map_err(|hazard| self.explain(hazard, address, request.bytes, intent).at(lane))?;
-            pointers[lane] = data.wrapping_add(offsets[lane]);
+        let (granules, clocks, bits) = (&mut self.granules[..], &self.clocks, self.granule_bits);
+        let first_stamp = Stamp::new(clocks.now, intent.is_atomic(), warp * WARP);
+        for part in 0..request.bytes >> bits {
+            for lane in lanes_of(lanes) {
+                let granule = &mut granules[(offsets[lane] >> bits) as usize + part];
+                let access = Stamp(first_stamp.0 + lane as u64);
+                if !clocks.touch_first(granule, access, intent) {
+                    clocks.touch(granule, access, intent).map_err(|hazard| (lane, hazard))?;
+                }
+            }
         }
-        if request.shape == Shape::Scattered {
-            traffic.bank_conflicts += bank_conflicts(&offsets, request);
-            Ok(Place::Scattered(pointers))
-        } else {
-            Ok(Place::regular(request, pointers[first_lane(lanes)]))
-        }
-    }
-
-    /// Checks one thread's access, and returns its offset in `data`.
-    #[inline(always)]
-    fn touch(
-        &mut self,
-        address: u32,
-        bytes: usize,
-        access: Stamp,
-        intent: Intent,
-    ) -> Result<usize, Hazard> {
-        let slot = (address >> SLOT_BITS) as usize;
-        let (start, size) = self.slots.get(slot).copied().unwrap_or_default();
-        let offset = address.wrapping_sub(slot_address(slot)) as usize;
-        if offset + bytes > size {
-            return Err(Hazard::OutOfBounds);
-        }
-        let offset = start + offset;
-        let granules = offset >> self.granule_bits..(offset + bytes) >> self.granule_bits;
-        for granule in &mut self.granules[granules] {
-            self.clocks.touch(granule, access, intent)?;
-        }
-        Ok(offset)
+        Ok(())
     }
 
     #[cold]
@@ -274,16 +317,22 @@ impl<'a> Shared<'a> {
 
 /// The passes that a request needs beyond the least. A pass serves one word from each bank, to at
 /// most 128 bytes' worth of lanes.
-fn bank_conflicts(offsets: &Lanes<usize>, request: &Request) -> u64 {
+fn bank_conflicts(offsets: &Lanes<u32>, request: &Request) -> u64 {
+    let words = each_lane(|lane| offsets[lane] / BANK_BYTES as u32);
+    let bank_bit =
+        |lane: usize| u32::from(has_lane(request.mask, lane)) << (words[lane] % BANKS as u32);
+    let banks_used = (0..WARP).fold(0, |banks, lane| banks | bank_bit(lane));
+    if banks_used.count_ones() == request.mask.count_ones() {
+        return 0;
+    }
     let group = WARP * BANK_BYTES / request.bytes.max(BANK_BYTES);
     let mut conflicts = 0;
     for first in (0..WARP).step_by(group) {
         let mut users: [Mask; BANKS] = [0; BANKS];
         let mut passes = 1;
         for lane in lanes_of(request.mask & (ALL >> (WARP - group)) << first) {
-            let word = offsets[lane] / BANK_BYTES;
-            let bank = &mut users[word % BANKS];
-            if !lanes_of(*bank).any(|user| offsets[user] / BANK_BYTES == word) {
+            let bank = &mut users[words[lane] as usize % BANKS];
+            if !lanes_of(*bank).any(|user| words[user] == words[lane]) {
                 *bank |= 1 << lane;
                 passes = passes.max(bank.count_ones());
             }

@@ -195,8 +195,12 @@ impl Warp {
         let function = &block.program.functions[frame.function];
         let (registers, stack_top) =
             (&mut frame.registers, frame.stack_base + function.frame_bytes);
-        while path.position < limit {
-            let instruction = &function.code[path.position];
+        let code = &function.code[..limit.min(function.code.len())];
+        loop {
+            let computed = compute_while_possible(code, path.position, registers, path.lanes);
+            path.position += computed;
+            block.traffic.warp_instructions += computed as u64;
+            let Some(instruction) = code.get(path.position) else { break };
             block.traffic.warp_instructions += 1;
             let mask = path.lanes & instruction.guard.map_or(ALL, |guard| guard.lanes(registers));
             match &instruction.action {
@@ -441,6 +445,25 @@ impl Warp {
         self.paths.retain(|path| path.lanes != 0);
         true
     }
+}
+
+/// Runs unguarded arithmetic from `start`, which is most of any kernel, in the tightest loop
+/// possible. Returns how many instructions that was.
+#[inline(always)]
+fn compute_while_possible(
+    code: &[Instruction],
+    start: usize,
+    registers: &mut Registers,
+    lanes: Mask,
+) -> usize {
+    let mut count = 0;
+    while let Some(Instruction { guard: None, action: Action::Compute(compute), .. }) =
+        code.get(start + count)
+    {
+        compute(registers, lanes);
+        count += 1;
+    }
+    count
 }
 
 /// Whether the lanes in `mask` name exactly one another, apart from lanes that have exited.

@@ -97,7 +97,7 @@ impl Context {
 
     fn clear(&self) {
         self.drain();
-        self.legacy_stream.forget_faults();
+        self.streams().iter().for_each(|stream| stream.forget_faults());
         STREAMS.remove_where(|stream| stream.owner == self.owner);
         EVENTS.remove_where(|event| event.owner == self.owner);
         FUNCTIONS.remove_where(|function| function.module.owner == self.owner);
