@@ -1,0 +1,158 @@
+//! Matrix products by cuBLAS.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use cudarc::cublas::sys::{
+    self, cublasComputeType_t as Compute, cublasOperation_t as Operation, cublasStatus_t as Status,
+    cudaDataType_t as DataType,
+};
+
+use super::{Allocation, Device, Stream, libraries};
+use crate::array::DType;
+use crate::error::{Result, error};
+
+/// `c[m, n] = a[m, k] b[k, n]` for each of `batch` row-major triples, at addresses of type `A`.
+#[derive(Clone, Debug)]
+pub struct Product<A> {
+    pub batch: i32,
+    pub m: i32,
+    pub n: i32,
+    pub k: i32,
+    pub a: Operand<A>,
+    pub b: Operand<A>,
+    /// Of the operands' type, or `F32` if that has 16 bits. Never transposed.
+    pub c: Operand<A>,
+    /// Adds to `c` in place of overwriting it.
+    pub accumulate: bool,
+    pub tf32: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Operand<A> {
+    pub start: A,
+    pub dtype: DType,
+    pub transposed: bool,
+    pub leading: i32,
+    pub batch_stride: i64,
+}
+
+/// A cuBLAS handle that queues its work on one stream.
+pub struct Blas {
+    device: &'static Device,
+    handle: sys::cublasHandle_t,
+    /// Left to itself, cuBLAS would allocate during graph capture.
+    workspace: Allocation,
+}
+
+// SAFETY: a handle may be used from any thread, by one at a time.
+unsafe impl Send for Blas {}
+
+impl Blas {
+    /// The handle must be dropped before the stream.
+    pub fn new(stream: &Stream) -> Result<Self> {
+        let device = stream.device;
+        // The sizes that NVIDIA recommends for Hopper and later, and for the rest.
+        let bytes = if device.properties.architecture >= 90 { 32 << 20 } else { 4 << 20 };
+        let workspace = Allocation::new(device, bytes, "cuBLAS's workspace")?;
+
+        let mut handle = ptr::null_mut();
+        let exclusive = device.exclusive()?;
+        // SAFETY: the context is current, and the pointer is to a live handle.
+        let status = unsafe { sys::cublasCreate_v2(&mut handle) };
+        drop(exclusive);
+        let advice = libraries::CUBLAS.advice(libraries::load()?);
+        check("start", status).map_err(|error| {
+            error.help(format_args!(
+                "if the GPU is not full, cuBLAS may not suit the driver:\n      {advice}"
+            ))
+        })?;
+        let blas = Self { device, handle, workspace };
+
+        let workspace = blas.workspace.address as *mut c_void;
+        // Without this, cuBLAS may add the parts of a split 16-bit product in 16 bits.
+        let mode = sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+        // SAFETY: the stream and the workspace outlive the handle.
+        unsafe {
+            // Setting the stream resets the workspace, so it comes first.
+            check("take a stream", sys::cublasSetStream_v2(handle, stream.handle.cast()))?;
+            check("take a workspace", sys::cublasSetWorkspace_v2(handle, workspace, bytes))?;
+            check("set its precision", sys::cublasSetMathMode(handle, mode))?;
+        }
+        Ok(blas)
+    }
+
+    /// Queues a product. A matrix outside its allocation faults the device.
+    pub fn multiply<A: Copy>(
+        &self,
+        product: &Product<A>,
+        address: impl Fn(A) -> u64,
+    ) -> Result<()> {
+        let &Product { batch, m, n, k, a, b, c, accumulate, tf32 } = product;
+        let doubles = [1.0, f64::from(u8::from(accumulate))];
+        let singles = doubles.map(|scale| scale as f32);
+        let [alpha, beta]: [*const c_void; 2] = match a.dtype {
+            DType::F64 => doubles.each_ref().map(|scale| ptr::from_ref(scale).cast()),
+            _ => singles.each_ref().map(|scale| ptr::from_ref(scale).cast()),
+        };
+        let compute = match a.dtype {
+            DType::F64 => Compute::CUBLAS_COMPUTE_64F,
+            DType::F32 if tf32 => Compute::CUBLAS_COMPUTE_32F_FAST_TF32,
+            _ => Compute::CUBLAS_COMPUTE_32F,
+        };
+        let start = |operand: Operand<A>| address(operand.start) as *mut c_void;
+        let operation = |operand: Operand<A>| match operand.transposed {
+            true => Operation::CUBLAS_OP_T,
+            false => Operation::CUBLAS_OP_N,
+        };
+
+        self.device.bind()?;
+        // cuBLAS is column-major and sees each matrix transposed, so it is asked for `cᵀ = bᵀ aᵀ`.
+        // SAFETY: the scales are the only host memory, have the compute type, and are read at once.
+        #[rustfmt::skip]
+        let status = unsafe {
+            sys::cublasGemmStridedBatchedEx(
+                self.handle, operation(b), operation(a), n, m, k,
+                alpha,
+                start(b), data_type(b.dtype), b.leading, b.batch_stride,
+                start(a), data_type(a.dtype), a.leading, a.batch_stride,
+                beta,
+                start(c), data_type(c.dtype), c.leading, c.batch_stride,
+                batch, compute, sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+            )
+        };
+        check(
+            &format!("multiply {0}[{batch}, {m}, {k}] by {0}[{batch}, {k}, {n}]", a.dtype),
+            status,
+        )
+    }
+}
+
+impl Drop for Blas {
+    fn drop(&mut self) {
+        if let Ok(_exclusive) = self.device.exclusive() {
+            // SAFETY: this owns the handle.
+            unsafe { sys::cublasDestroy_v2(self.handle) };
+        }
+    }
+}
+
+fn data_type(dtype: DType) -> DataType {
+    match dtype {
+        DType::F32 => DataType::CUDA_R_32F,
+        DType::F64 => DataType::CUDA_R_64F,
+        DType::BF16 => DataType::CUDA_R_16BF,
+        DType::F16 => DataType::CUDA_R_16F,
+        _ => unreachable!("plans multiply only floats"),
+    }
+}
+
+fn check(action: &str, status: Status) -> Result<()> {
+    match status {
+        Status::CUBLAS_STATUS_SUCCESS => Ok(()),
+        Status::CUBLAS_STATUS_ALLOC_FAILED => {
+            Err(error!(OutOfMemory, "cuBLAS could not {action}: the GPU is out of memory"))
+        }
+        _ => Err(error!(Device, "cuBLAS could not {action} ({status:?})")),
+    }
+}

@@ -1,0 +1,170 @@
+//! A GPU, and the kernels loaded on it.
+
+use std::collections::BTreeMap;
+use std::ffi::CString;
+use std::fmt;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use cudarc::driver::result::{self, DriverError};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+
+use super::{Nvrtc, libraries};
+use crate::error::{Bytes, Result, error};
+
+/// Turns the driver's answer into an error that reads "CUDA could not {action}: {cause}".
+pub(super) fn check<T>(action: impl fmt::Display, answer: Result<T, DriverError>) -> Result<T> {
+    answer.map_err(|cause| {
+        let text = cause.error_string().unwrap_or(c"unknown error").to_string_lossy();
+        match cause.0 {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+                error!(OutOfMemory, "CUDA could not {action}: {text}")
+            }
+            code => error!(Device, "CUDA could not {action}: {text} ({code:?})"),
+        }
+    })
+}
+
+/// What can be learned about a GPU without the cost of a context.
+#[derive(Clone, Debug)]
+pub struct Properties {
+    handle: sys::CUdevice,
+    pub name: String,
+    pub memory_bytes: usize,
+    /// The compute capability as NVRTC writes it: 90 for `sm_90`.
+    pub architecture: i32,
+    pub multiprocessors: usize,
+    /// The most shared memory that one block can ask for.
+    pub shared_bytes: usize,
+}
+
+impl Properties {
+    /// Every GPU, of which there is at least one. Fails unless all the libraries are usable.
+    pub fn all() -> Result<Vec<Self>> {
+        let driver = libraries::load()?;
+        Nvrtc::get()?.check_driver(driver)?;
+        let query = || (0..result::device::get_count()?).map(Self::query).collect();
+        let all: Vec<Self> = check("list the GPUs", query())
+            .map_err(|cause| error!(DeviceUnavailable, "{cause}"))?;
+        if all.is_empty() { Err(libraries::no_device()) } else { Ok(all) }
+    }
+
+    fn query(ordinal: i32) -> Result<Self, DriverError> {
+        let handle = result::device::get(ordinal)?;
+        // SAFETY: the driver has just given this handle.
+        let get = |attribute| unsafe { result::device::get_attribute(handle, attribute) };
+        let major = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+        let minor = get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
+        let multiprocessors = get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
+        let shared = get(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?;
+        Ok(Self {
+            handle,
+            name: result::device::get_name(handle)?,
+            // SAFETY: as above.
+            memory_bytes: unsafe { result::device::total_mem(handle) }?,
+            architecture: 10 * major + minor,
+            multiprocessors,
+            shared_bytes: shared as usize,
+        })
+    }
+}
+
+impl fmt::Display for Properties {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, {}, sm_{}", self.name, Bytes(self.memory_bytes), self.architecture)
+    }
+}
+
+/// A GPU's primary context. It lives as long as the process, so handles may drop in any order.
+pub struct Device {
+    pub ordinal: usize,
+    pub properties: Properties,
+    context: sys::CUcontext,
+    exclusive: Mutex<()>,
+}
+
+// SAFETY: a context may be current on any number of threads, and the driver is thread-safe.
+unsafe impl Sync for Device {}
+
+impl Device {
+    pub fn open(ordinal: usize) -> Result<&'static Self> {
+        static OPEN: Mutex<BTreeMap<usize, &'static Device>> = Mutex::new(BTreeMap::new());
+        let mut open = OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(device) = open.get(&ordinal) {
+            return Ok(device);
+        }
+
+        let all = Properties::all()?;
+        let Some(properties) = all.get(ordinal).cloned() else {
+            let listed = all.iter().enumerate();
+            let error = error!(DeviceUnavailable, "there is no GPU cuda:{ordinal}");
+            return Err(listed
+                .fold(error, |error, (n, gpu)| error.detail(format_args!("cuda:{n} is {gpu}"))));
+        };
+        // SAFETY: the handle came from the driver.
+        let context = unsafe { result::primary_ctx::retain(properties.handle) };
+        let context = check(format_args!("open cuda:{ordinal}"), context)?;
+        let device = Self { ordinal, properties, context, exclusive: Mutex::new(()) };
+        Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(device))))
+    }
+
+    /// Makes the context current on this thread.
+    pub(super) fn bind(&self) -> Result<()> {
+        // SAFETY: the context is never released.
+        check("select the GPU", unsafe { result::ctx::set_current(self.context) })
+    }
+
+    /// Binds, and excludes other callers. Graph capture holds this, and so does every call that
+    /// may synchronise the whole context, which would invalidate another thread's capture.
+    pub(super) fn exclusive(&self) -> Result<MutexGuard<'_, ()>> {
+        self.bind()?;
+        Ok(self.exclusive.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// Loads a cubin or PTX that NVRTC produced, for the life of the process.
+    pub fn load(&self, image: &[u8], entry: &str) -> Result<Function> {
+        let name = CString::new(entry)
+            .map_err(|_| error!(InvalidArgument, "the kernel name {entry:?} holds a NUL byte"))?;
+        // The driver reads a cubin's headers in place, so they must be aligned.
+        let words: Vec<u64> = bytemuck::pod_collect_to_vec(image);
+        let _exclusive = self.exclusive()?;
+        // SAFETY: a cubin states its own length, and NVRTC ends PTX with a NUL.
+        let module = unsafe { result::module::load_data(words.as_ptr().cast()) };
+        let module = check(format_args!("load the kernel `{entry}`"), module)?;
+        // SAFETY: the module is never unloaded.
+        let handle = unsafe { result::module::get_function(module, name) };
+        let handle = check(format_args!("find an `extern \"C\"` kernel named `{entry}`"), handle)?;
+        Ok(Function { handle, name: entry.to_owned(), shared_bytes: Mutex::new(0) })
+    }
+}
+
+/// A loaded kernel.
+pub struct Function {
+    pub(super) handle: sys::CUfunction,
+    pub(super) name: String,
+    /// The most dynamic shared memory that has been allowed so far.
+    shared_bytes: Mutex<u32>,
+}
+
+// SAFETY: a function handle is valid on any thread where its context is current.
+unsafe impl Send for Function {}
+// SAFETY: as above, and the driver is thread-safe.
+unsafe impl Sync for Function {}
+
+impl Function {
+    /// Opts in to launches with this much dynamic shared memory, as more than 48 KiB needs.
+    pub fn allow_shared(&self, device: &Device, bytes: u32) -> Result<()> {
+        let mut allowed = self.shared_bytes.lock().unwrap_or_else(PoisonError::into_inner);
+        if bytes > *allowed {
+            device.bind()?;
+            let attribute =
+                sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+            let value = i32::try_from(bytes).unwrap_or(i32::MAX);
+            // SAFETY: the function's module is never unloaded.
+            let status = unsafe { sys::cuFuncSetAttribute(self.handle, attribute, value) };
+            let size = Bytes(bytes as usize);
+            check(format_args!("give `{}` {size} of shared memory", self.name), status.result())?;
+            *allowed = bytes;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,18 @@
+//! Owned handles over the driver, NVRTC and cuBLAS. Every foreign call is made here.
+//!
+//! These stand on cudarc's `sys` and `result` layers. Its safe layer ties each allocation to a
+//! stream and to events, which one arena and graph replay have no use for.
+
+mod blas;
+mod device;
+mod libraries;
+mod memory;
+mod nvrtc;
+mod search;
+mod stream;
+
+pub(super) use blas::{Blas, Operand, Product};
+pub(super) use device::{Device, Function, Properties};
+pub(super) use memory::{Allocation, Pinned};
+pub(super) use nvrtc::{Nvrtc, Target};
+pub(super) use stream::{Dimensions, Graph, Stream};

@@ -1,0 +1,198 @@
+//! Steps as kernel launches and cuBLAS calls.
+
+mod conv;
+mod cumsum;
+mod depthwise;
+mod gemm;
+mod pool;
+mod scatter;
+mod template;
+
+use super::api::{Dimensions, Product, Properties};
+use super::rows;
+use super::source::Source;
+use crate::array::DType;
+use crate::error::{Error, Result, error};
+use crate::plan::{ALIGNMENT, Buffer, BufferId, Call, Home, Plan, Region, Step};
+use crate::primitive::{HostFunction, UserKernel};
+
+pub(super) const WARP: usize = 32;
+
+/// What a plan is fitted to.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    pub multiprocessors: usize,
+    /// The most shared memory that one block can ask for.
+    pub shared_bytes: usize,
+    /// Convolutions unfold this many bytes at a time, or one image if that is larger.
+    pub unfolded_bytes: usize,
+}
+
+impl Limits {
+    pub fn of(gpu: &Properties) -> Self {
+        let Properties { multiprocessors, shared_bytes, memory_bytes, .. } = *gpu;
+        Self { multiprocessors, shared_bytes, unfolded_bytes: (memory_bytes / 32).min(256 << 20) }
+    }
+}
+
+pub(super) enum Command {
+    Launch(Launch),
+    Product(Product<Region>),
+    Host(Call<HostFunction>),
+}
+
+impl Command {
+    pub fn launch(&self) -> Option<&Launch> {
+        match self {
+            Self::Launch(launch) => Some(launch),
+            Self::Product(_) | Self::Host(_) => None,
+        }
+    }
+}
+
+pub(super) struct Launch {
+    pub source: Source,
+    pub dimensions: Dimensions,
+    pub arguments: Vec<Argument>,
+    /// Where the user built the kernel, if it is theirs.
+    site: Option<String>,
+}
+
+impl Launch {
+    /// Adds to an error about this kernel where it came from.
+    pub fn locate(&self, error: Error) -> Error {
+        match &self.site {
+            Some(site) => error.detail(format_args!("at {site}")),
+            None => error,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Argument {
+    /// A number, in as many of the low bytes as its parameter has.
+    Bits(u64),
+    Pointer(Region),
+    /// A pointer to the status word.
+    Status,
+}
+
+impl From<usize> for Argument {
+    fn from(number: usize) -> Self {
+        Self::Bits(number as u64)
+    }
+}
+
+impl From<Region> for Argument {
+    fn from(region: Region) -> Self {
+        Self::Pointer(region)
+    }
+}
+
+/// A one-dimensional launch.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Grid {
+    pub blocks: usize,
+    pub threads: usize,
+    pub shared_bytes: usize,
+}
+
+/// The commands of a plan, and the buffers that they use.
+pub(super) struct Lowering {
+    pub limits: Limits,
+    tf32: bool,
+    /// The plan's buffers, then scratch.
+    pub buffers: Vec<Buffer>,
+    pub commands: Vec<Command>,
+    /// The plan's arena, and after it room for the scratch of any one step.
+    pub arena_bytes: usize,
+    /// The end of the current step's scratch.
+    scratch_end: usize,
+    /// Whether any command so far can fail a check.
+    pub can_fault: bool,
+}
+
+impl Lowering {
+    pub fn of(plan: &Plan, limits: Limits, tf32: bool) -> Result<Self> {
+        let mut lowering = Self {
+            limits,
+            tf32,
+            buffers: plan.buffers.clone(),
+            commands: Vec::new(),
+            arena_bytes: plan.arena_bytes,
+            scratch_end: 0,
+            can_fault: false,
+        };
+        for step in &plan.steps {
+            lowering.scratch_end = plan.arena_bytes;
+            lowering.step(step)?;
+        }
+        Ok(lowering)
+    }
+
+    fn step(&mut self, step: &Step) -> Result<()> {
+        match step {
+            Step::Rows(program) => rows::lower(self, program),
+            Step::Gemm(gemm) => gemm::lower(self, gemm),
+            Step::Conv(conv) if depthwise::suits(conv) => depthwise::lower(self, conv),
+            Step::Conv(conv) => conv::lower(self, conv),
+            Step::MaxPool(pool) => pool::lower_max(self, pool),
+            Step::Unpool(unpool) => pool::lower_unpool(self, unpool),
+            Step::ScatterAdd(scatter) => scatter::lower(self, scatter),
+            Step::Cumsum(cumsum) => cumsum::lower(self, cumsum),
+            Step::Host(call) => {
+                self.commands.push(Command::Host(call.clone()));
+                Ok(())
+            }
+            Step::Kernel(call) => {
+                self.commands.push(Command::Launch(foreign_launch(call)));
+                Ok(())
+            }
+        }
+    }
+
+    pub fn dtype(&self, buffer: BufferId) -> DType {
+        self.buffers[buffer.0].dtype
+    }
+
+    /// A buffer that lives until the end of the current step.
+    pub fn scratch(&mut self, dtype: DType, len: usize) -> Region {
+        let offset = self.scratch_end.next_multiple_of(ALIGNMENT);
+        self.scratch_end = offset + len * dtype.size();
+        self.arena_bytes = self.arena_bytes.max(self.scratch_end);
+        self.buffers.push(Buffer { dtype, len, home: Home::Arena(offset) });
+        Region { buffer: BufferId(self.buffers.len() - 1), offset: 0 }
+    }
+
+    pub fn launch(&mut self, source: Source, grid: Grid, arguments: Vec<Argument>) -> Result<()> {
+        let Grid { blocks, threads, shared_bytes } = grid;
+        if blocks > i32::MAX as usize {
+            let error = error!(Shape, "an op needs {blocks} blocks, more than CUDA can launch");
+            return Err(error.help("apply it to the tensor in slices"));
+        }
+        let dimensions = Dimensions {
+            grid: [blocks as u32, 1, 1],
+            block: [threads as u32, 1, 1],
+            shared_bytes: shared_bytes as u32,
+        };
+        self.commands.push(Command::Launch(Launch { source, dimensions, arguments, site: None }));
+        Ok(())
+    }
+}
+
+fn foreign_launch(call: &Call<UserKernel>) -> Launch {
+    let kernel = &call.function;
+    let UserKernel { grid, block, shared_bytes, .. } = **kernel;
+    let buffers = call.inputs.iter().map(|(buffer, _)| buffer).chain(&call.outputs);
+    Launch {
+        source: Source::foreign(kernel),
+        dimensions: Dimensions { grid, block, shared_bytes },
+        arguments: buffers.map(|&buffer| Region { buffer, offset: 0 }.into()).collect(),
+        site: Some(kernel.host.site.clone()),
+    }
+}
+
+/// The region that starts `elements` later.
+fn advance(region: Region, elements: usize) -> Region {
+    Region { offset: region.offset + elements, ..region }
+}

@@ -1,0 +1,372 @@
+//! Kernels in which `LANES` neighbouring threads walk along a row, in one pass for each stage.
+
+use std::collections::{HashMap, HashSet};
+
+use super::Size;
+use super::body::Body;
+use super::code::emit;
+use super::column_sinks::ColumnSinks;
+use super::expression::literal;
+use super::flow::{Pass, RowReduction};
+use super::schedule::{Schedule, Walk};
+use super::signature::Signature;
+use crate::array::DType;
+use crate::backend::cuda::lower::{Grid, Lowering};
+use crate::backend::cuda::source::c_type;
+use crate::error::Result;
+use crate::plan::{Region, RowProgram, Sink, ValueId};
+use crate::primitive::Reduction;
+
+/// A block with column sinks goes down the rows at least this many times, if there are enough.
+const MIN_ROUNDS: usize = 4;
+/// An element's place in the arrays of [`Walk::Shared`]. Each is only ever touched by one thread.
+const CELL: &str = "base + (k * WIDTH + j) * LANES + lane";
+
+pub(super) fn lower(
+    lowering: &mut Lowering,
+    program: &RowProgram,
+    schedule: &Schedule,
+) -> Result<()> {
+    let size = Size::of(program);
+    let Schedule { walk, flow, vectors, lanes, slots, threads } = schedule;
+    let depth = threads / lanes;
+    let columns =
+        ColumnSinks::new(lowering, program, size.groups, size.rows / (MIN_ROUNDS * depth));
+    let mut partials = HashMap::new();
+    if let Walk::Split(splits) = walk {
+        for &RowReduction { result, shift, .. } in flow.reductions() {
+            let len = size.rows * splits * if shift.is_some() { 2 } else { 1 };
+            partials.insert(result, lowering.scratch(program.values[result.0].dtype, len));
+        }
+    }
+
+    let last = flow.passes.len() - 1;
+    let is_launch = |&stage: &usize| {
+        stage == last || matches!(walk, Walk::Split(_)) && !flow.passes[stage].is_empty()
+    };
+    for stage in (0..=last).filter(is_launch) {
+        let signature = Signature::new(program, Signature::domain_counters(program));
+        let body = Body::new(lowering, program, flow, vectors, signature);
+        let computed = HashSet::new();
+        let mut kernel =
+            Kernel { body, schedule, columns: &columns, partials: &partials, computed };
+        let blocks = kernel.write(stage);
+
+        let name = match walk {
+            Walk::Elementwise => "elementwise",
+            Walk::Registers => "rows_in_registers",
+            Walk::Shared(_) => "rows_in_shared_memory",
+            Walk::Streamed => "rows_streamed",
+            Walk::Split(_) => "rows_split",
+        };
+        let chunk = slots * lanes * vectors.width;
+        let constants = [("LANES", *lanes), ("DEPTH", depth), ("SLOTS", *slots), ("CHUNK", chunk)];
+        let grid = Grid { blocks, threads: *threads, shared_bytes: schedule.shared_bytes(program) };
+        kernel.body.launch(name, &constants, grid)?;
+    }
+    columns.combine(lowering)
+}
+
+struct Kernel<'a> {
+    body: Body<'a>,
+    schedule: &'a Schedule,
+    columns: &'a ColumnSinks<'a>,
+    /// For split rows, each reduction's `[rows, splits]` results, which are pairs if it is online.
+    partials: &'a HashMap<ValueId, Region>,
+    /// The values that an earlier pass has left in registers.
+    computed: HashSet<ValueId>,
+}
+
+impl Kernel<'_> {
+    /// Writes the kernel that ends with this stage, and returns its number of blocks.
+    fn write(&mut self, last_stage: usize) -> usize {
+        let Schedule { walk, flow, .. } = self.schedule;
+        let is_split = matches!(walk, Walk::Split(_));
+        let blocks = self.open_row(last_stage);
+        for (stage, pass) in flow.passes.iter().enumerate().take(last_stage + 1) {
+            flow.outer(stage).for_each(|id| self.define_outer(id));
+            if is_split && stage < last_stage {
+                pass.reductions.iter().for_each(|reduction| self.load_partial(reduction));
+            } else if !pass.is_empty() {
+                self.walk(pass);
+            }
+        }
+        if is_split {
+            flow.passes[last_stage].reductions.iter().for_each(|r| self.store_partial(r));
+        }
+        if last_stage + 1 == flow.passes.len() {
+            self.body.store_rows(if is_split {
+                "lane == 0 && tile == 0"
+            } else {
+                "lane == 0 && live"
+            });
+        }
+        if !self.columns.sinks.is_empty() {
+            self.close_rows();
+        }
+        blocks
+    }
+
+    /// Defines `row`, `live` and `shift`, and returns the number of blocks.
+    fn open_row(&mut self, stage: usize) -> usize {
+        let Schedule { walk, flow, vectors, lanes, slots, threads } = self.schedule;
+        let size = Size::of(self.body.program);
+        self.body.signature.counts(&[("columns", size.columns)]);
+        emit!(self.body, "const int lane = threadIdx.x % LANES;");
+        self.declare_shared();
+
+        let blocks = match *walk {
+            Walk::Elementwise => {
+                emit!(
+                    self.body,
+                    "const Index base = (Index)blockIdx.x * CHUNK;\nconst bool live = true;"
+                );
+                vectors.per_row(size.columns).div_ceil(slots * lanes)
+            }
+            Walk::Split(splits) => {
+                let tiles = if flow.passes[stage].is_empty() { 1 } else { splits };
+                self.body.signature.counts(&[("splits", splits), ("tiles", tiles)]);
+                emit!(
+                    self.body,
+                    "const Index row = blockIdx.x / (u32)tiles, tile = blockIdx.x % (u32)tiles;
+                     const bool live = true;"
+                );
+                size.rows * tiles
+            }
+            _ if self.columns.sinks.is_empty() => {
+                self.body.signature.counts(&[("rows", size.rows)]);
+                emit!(
+                    self.body,
+                    "const Index row = (Index)blockIdx.x * DEPTH + threadIdx.x / LANES;
+                     const bool live = row < rows;"
+                );
+                size.rows.div_ceil(threads / lanes)
+            }
+            _ => {
+                self.open_rows(size);
+                size.groups * self.columns.parts
+            }
+        };
+
+        match &vectors.ragged {
+            None => emit!(self.body, "const int shift = 0;"),
+            Some(position) => {
+                let mut strides = position.strides.clone();
+                strides.last_mut().into_iter().for_each(|stride| *stride = 0);
+                let start = self.body.signature.position(&strides);
+                self.body.signature.counts(&[("phase", position.offset % vectors.width)]);
+                emit!(self.body, "const int shift = (phase + {start}) & (WIDTH - 1);");
+            }
+        }
+        if *walk == Walk::Elementwise {
+            // An idle thread must not even load a scalar, which another may be updating in place.
+            emit!(self.body, "if (base + lane * WIDTH - shift >= columns) return;");
+        }
+        blocks
+    }
+
+    fn declare_shared(&mut self) {
+        let Walk::Shared(held) = &self.schedule.walk else { return };
+        let program = self.body.program;
+        let loads = held.iter().map(|id| (format!("held{}", id.0), program.values[id.0].dtype));
+        let totals =
+            self.columns.sinks.iter().map(|sink| (format!("total{}", sink.index), sink.dtype));
+        self.body.signature.counts(&[("shared_len", self.schedule.shared_len(program))]);
+        emit!(self.body, "extern __shared__ u64 shared[];");
+        let mut start = "shared".to_owned();
+        for (name, dtype) in loads.chain(totals) {
+            emit!(self.body, "{0}* const {name} = ({0}*)({start});", c_type(dtype));
+            start = format!("{name} + shared_len");
+        }
+    }
+
+    /// Starts the running results of the column sinks, and the loop over this block's rows.
+    fn open_rows(&mut self, size: Size) {
+        let (columns, schedule) = (self.columns, self.schedule);
+        self.body.signature.counts(&[("rows", size.rows), ("parts", columns.parts)]);
+        emit!(
+            self.body,
+            "const Index group = blockIdx.x / (u32)parts, part = blockIdx.x % (u32)parts;"
+        );
+        for sink in &columns.sinks {
+            if schedule.walk == Walk::Registers {
+                emit!(self.body, "{} total{}[SLOTS][WIDTH];", c_type(sink.dtype), sink.index);
+            }
+            let (total, identity) = (column_total(schedule, sink.index), sink.identity());
+            self.each_chunk("0", |body| {
+                emit!(body, "UNROLLED(k, SLOTS) UNROLLED(j, WIDTH) {total} = {identity};");
+            });
+        }
+        emit!(
+            self.body,
+            "#pragma unroll 1
+             for (Index first = part * DEPTH; first < rows; first += parts * DEPTH) {{
+             const Index row = first + threadIdx.x / LANES;
+             const bool live = row < rows;"
+        );
+    }
+
+    fn close_rows(&mut self) {
+        let (columns, schedule) = (self.columns, self.schedule);
+        emit!(
+            self.body,
+            "if (LANES > WARP) __syncthreads();
+             }}
+             const bool live = true;
+             const int shift = 0;"
+        );
+        let header = self.slot_header();
+        self.each_chunk("0", |body| {
+            body.each_slot(&header, |body| {
+                for sink in &columns.sinks {
+                    sink.store(body, &column_total(schedule, sink.index));
+                }
+            });
+        });
+    }
+
+    fn slot_header(&self) -> String {
+        let base = if self.schedule.walk == Walk::Registers { "" } else { "base + " };
+        let mask = match self.schedule.vectors.ragged {
+            None => "Whole mask = {live && column < columns}",
+            Some(_) => "Ragged<Index, WIDTH> mask = {column, live ? columns : 0}",
+        };
+        format!("const Index column = {base}(k * LANES + lane) * WIDTH - shift;\nconst {mask};")
+    }
+
+    /// Runs `statements` for each of this block's chunks of a row that starts `shift` early.
+    fn each_chunk(&mut self, shift: &str, statements: impl FnOnce(&mut Body)) {
+        let (first, step) = match self.schedule.walk {
+            Walk::Elementwise | Walk::Registers => return statements(&mut self.body),
+            Walk::Shared(_) | Walk::Streamed => ("0", "CHUNK"),
+            Walk::Split(_) => ("tile * CHUNK", "tiles * CHUNK"),
+        };
+        emit!(
+            self.body,
+            "#pragma unroll 1
+             for (Index base = {first}; base < columns + {shift}; base += {step}) {{"
+        );
+        statements(&mut self.body);
+        emit!(self.body, "}}");
+    }
+
+    fn walk(&mut self, pass: &Pass) {
+        pass.reductions.iter().for_each(|reduction| self.start(reduction));
+        let (schedule, header) = (self.schedule, self.slot_header());
+        let mut values = pass.values.clone();
+        if schedule.walk == Walk::Registers {
+            values.retain(|&id| self.computed.insert(id));
+        }
+        let mut to_hold =
+            if let Walk::Shared(held) = &schedule.walk { held.clone() } else { Vec::new() };
+        to_hold.retain(|id| values.contains(id) && !self.body.copies.contains_key(id));
+
+        self.each_chunk("shift", |body| {
+            body.chunk(&header, &values, |body| {
+                for &id in &to_hold {
+                    emit!(body, "UNROLLED(j, WIDTH) held{}[{CELL}] = {};", id.0, body.name(id));
+                }
+                pass.reductions.iter().for_each(|reduction| accumulate(body, reduction));
+                for &index in &pass.sinks {
+                    match body.program.sinks[index] {
+                        Sink::Element(ref access, value) => body.store(access, value),
+                        Sink::Columns(_, kind, value) => {
+                            body.accumulate(&column_total(schedule, index), kind, value);
+                        }
+                        Sink::Row(..) => {}
+                    }
+                }
+            });
+        });
+        // With no lane loop around a scalar, `j` is zero.
+        let cell =
+            if schedule.vectors.width == 1 { CELL.replace('j', "0") } else { CELL.to_owned() };
+        self.body.copies.extend(to_hold.iter().map(|&id| (id, format!("held{}[{cell}]", id.0))));
+    }
+
+    /// Declares a thread's running result for a reduction.
+    fn start(&mut self, reduction: &RowReduction) {
+        let (id, dtype) = (reduction.result.0, self.dtype(reduction));
+        let identity = |kind: Reduction| literal(dtype, kind.identity(dtype));
+        match reduction.shift {
+            None => {
+                emit!(self.body, "{} running{id} = {};", c_type(dtype), identity(reduction.kind))
+            }
+            Some(_) => {
+                let lowest = identity(Reduction::Max);
+                emit!(self.body, "ExpSum<{}> running{id} = {{{lowest}, 0}};", c_type(dtype));
+            }
+        }
+    }
+
+    fn define_outer(&mut self, id: ValueId) {
+        let Some(reduction) = self.schedule.flow.reductions().find(|r| r.result == id) else {
+            return self.body.define_outer(id);
+        };
+        let running = match reduction.shift {
+            None => format!("running{}", id.0),
+            Some(shift) => format!("running{}.relative_to({})", id.0, self.body.name(shift)),
+        };
+        self.reduce(&format!("v{}", id.0), self.dtype(reduction), reduction.kind, &running);
+    }
+
+    /// Defines `name` as the combination of `running` over the threads of a row.
+    fn reduce(&mut self, name: &str, dtype: DType, kind: Reduction, running: &str) {
+        emit!(
+            self.body,
+            "__shared__ {0} {name}_warps[THREADS / WARP];
+             const {0} {name} = reduce_row<{kind:?}, LANES>({running}, {name}_warps);",
+            c_type(dtype)
+        );
+    }
+
+    fn store_partial(&mut self, reduction: &RowReduction) {
+        let (id, dtype) = (reduction.result.0, self.dtype(reduction));
+        let mut partial = format!("partial{id}");
+        if reduction.shift.is_some() {
+            self.reduce(&format!("peak{id}"), dtype, Reduction::Max, &format!("running{id}.peak"));
+            let sum = format!("running{id}.relative_to(running{id}.finite(peak{id}))");
+            self.reduce(&partial, dtype, Reduction::Sum, &sum);
+            partial = format!("{{peak{id}, {partial}}}");
+        } else {
+            self.reduce(&partial, dtype, reduction.kind, &format!("running{id}"));
+        }
+        let partials = self.partials(reduction);
+        emit!(self.body, "if (lane == 0) {partials}[row * splits + tile] = {partial};");
+    }
+
+    /// Each thread takes one block's result from an earlier launch as its own running result.
+    fn load_partial(&mut self, reduction: &RowReduction) {
+        self.start(reduction);
+        let (id, partials) = (reduction.result.0, self.partials(reduction));
+        emit!(self.body, "if (lane < splits) running{id} = {partials}[row * splits + lane];");
+    }
+
+    fn partials(&mut self, reduction: &RowReduction) -> String {
+        let pointer =
+            self.body.signature.pointer(self.dtype(reduction), self.partials[&reduction.result]);
+        format!("((decltype(running{})*){pointer})", reduction.result.0)
+    }
+
+    fn dtype(&self, reduction: &RowReduction) -> DType {
+        self.body.program.values[reduction.result.0].dtype
+    }
+}
+
+fn accumulate(body: &mut Body, reduction: &RowReduction) {
+    let &RowReduction { result, kind, operand, shift } = reduction;
+    if shift.is_some() {
+        body.open_lanes(body.c_type(operand), &body.name(operand));
+        emit!(body, "running{}.include(lanes, mask);\n}}", result.0);
+    } else {
+        body.accumulate(&format!("running{}", result.0), kind, operand);
+    }
+}
+
+/// The running result of a column sink, at slot `k` and lane `j`.
+fn column_total(schedule: &Schedule, sink: usize) -> String {
+    match schedule.walk {
+        Walk::Shared(_) => format!("total{sink}[{CELL}]"),
+        _ => format!("total{sink}[k][j]"),
+    }
+}

@@ -1,0 +1,57 @@
+//! How many neighbouring columns a thread takes with one access.
+
+use super::{is_stream, point_accesses};
+use crate::backend::cuda::lower::Lowering;
+use crate::plan::{Affine, RowProgram};
+
+const MAX_BYTES: usize = 16;
+const MAX_WIDTH: usize = 8;
+/// Shorter rows than this gain too little from vectors to pay for handling their ends apart.
+const MIN_RAGGED_COLUMNS: usize = 128;
+
+#[derive(Clone, Debug)]
+pub(super) struct Vectors {
+    pub width: usize,
+    /// Set when rows start or end in the middle of a vector, as those of an odd vocabulary do.
+    /// Vectors are then laid on the alignment of this position, and hang over a row's ends.
+    pub ragged: Option<Affine>,
+}
+
+impl Vectors {
+    pub const SCALAR: Self = Self { width: 1, ragged: None };
+
+    /// The widest vectors with which every stream is aligned.
+    pub fn choose(lowering: &Lowering, program: &RowProgram, may_be_ragged: bool) -> Self {
+        let Some(&innermost) = program.columns.last() else { return Self::SCALAR };
+        let streams = point_accesses(program).filter(|access| is_stream(access));
+        let size = streams.clone().map(|access| lowering.dtype(access.buffer).size()).max();
+        let widest = MAX_WIDTH.min(MAX_BYTES / size.unwrap_or(4));
+
+        let whole = |width| innermost.is_multiple_of(width).then_some(Self { width, ragged: None });
+        let ragged = (streams.clone().next())
+            .filter(|_| may_be_ragged && program.columns.len() == 1)
+            .filter(|_| innermost >= MIN_RAGGED_COLUMNS)
+            .map(|first| Self { width: widest, ragged: Some(first.position.clone()) });
+        let narrower = [widest / 2, widest / 4].into_iter().filter(|&width| width > 1).map(whole);
+        ([whole(widest), ragged].into_iter().chain(narrower).flatten())
+            .find(|vectors| streams.clone().all(|access| vectors.are_aligned(&access.position)))
+            .unwrap_or(Self::SCALAR)
+    }
+
+    /// Whether each vector is contiguous and aligned at this position.
+    pub fn are_aligned(&self, position: &Affine) -> bool {
+        let Some((1, outer)) = position.strides.split_last() else { return false };
+        let ragged = self.ragged.as_ref();
+        let agree = |a: isize, b: Option<isize>| (a - b.unwrap_or(0)) % self.width as isize == 0;
+        let agrees_on = |(axis, &stride)| agree(stride, ragged.map(|r| r.strides[axis]));
+        self.width > 1
+            && agree(position.offset as isize, ragged.map(|r| r.offset as isize))
+            && outer.iter().enumerate().all(|(axis, stride): (usize, _)| agrees_on((axis, stride)))
+    }
+
+    /// The most vectors that a row touches.
+    pub fn per_row(&self, columns: usize) -> usize {
+        let overhang = if self.ragged.is_some() { self.width - 1 } else { 0 };
+        (columns + overhang).div_ceil(self.width)
+    }
+}

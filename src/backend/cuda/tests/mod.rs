@@ -1,0 +1,180 @@
+//! Hand-built plans, run on CUDA and compared with the CPU back end.
+
+mod builder;
+mod processes;
+mod row_cases;
+mod runtime;
+mod step_cases;
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use rayon::prelude::*;
+
+use self::builder::Case;
+use super::Cuda;
+use super::api::{Nvrtc, Target};
+use super::lower::{Command, Limits, Lowering};
+use super::source::{Source, files};
+use crate::array::{Array, DType};
+use crate::backend::cpu::Cpu;
+use crate::backend::{Backend, Outcome, Settings};
+use crate::error::Result;
+
+const H100: Limits =
+    Limits { multiprocessors: 132, shared_bytes: 227 << 10, unfolded_bytes: 256 << 20 };
+
+fn cuda() -> Cuda {
+    Cuda::new(0, Settings::default()).unwrap()
+}
+
+fn run(backend: &mut dyn Backend, case: &Case) -> Result<Outcome> {
+    let mut executable = backend.load(Arc::new(case.plan()))?;
+    backend.run(&mut executable, &case.input_bytes())
+}
+
+fn finished(outcome: Result<Outcome>) -> Vec<Array> {
+    match outcome.unwrap() {
+        Outcome::Finished(outputs) => outputs,
+        Outcome::Faulted(fault) => panic!("{fault:?}"),
+    }
+}
+
+/// The first element that is further from what is expected than rounding explains.
+fn mismatch(actual: &Array, expected: &Array) -> Option<String> {
+    let tolerance = match expected.dtype() {
+        DType::F64 => 1e-12,
+        DType::F32 => 2e-5,
+        DType::F16 => 2e-3,
+        DType::BF16 => 2e-2,
+        _ => return (actual != expected).then(|| format!("{actual}\nis not\n{expected}")),
+    };
+    let (actual, expected) = (actual.to_vec::<f64>(), expected.to_vec::<f64>());
+    // A sum that cancels is only as accurate as its terms, for which the other results stand in.
+    let mut sizes: Vec<f64> = expected.iter().map(|x| x.abs()).filter(|x| x.is_normal()).collect();
+    sizes.sort_by(f64::total_cmp);
+    let typical = sizes.get(sizes.len() / 2).copied().unwrap_or(0.0);
+    let is_close = |a: f64, e: f64| match e.is_finite() {
+        true => (a - e).abs() <= tolerance * (e.abs() + typical),
+        false => a == e || a.is_nan() && e.is_nan(),
+    };
+    let position = (0..expected.len()).find(|&i| !is_close(actual[i], expected[i]))?;
+    Some(format!("element {position} is {}, not {}", actual[position], expected[position]))
+}
+
+fn assert_agree(cases: Vec<Case>) {
+    let mut failures = Vec::new();
+    for case in cases {
+        let expected = finished(run(&mut Cpu::new(Settings::default()).unwrap(), &case));
+        for separate_buffers in [true, false] {
+            let settings = Settings { separate_buffers, ..Settings::default() };
+            let outcome = run(&mut Cuda::new(0, settings).unwrap(), &case);
+            let outcome = outcome.unwrap_or_else(|error| panic!("{}: {error}", case.name));
+            for (index, (actual, expected)) in
+                finished(Ok(outcome)).iter().zip(&expected).enumerate()
+            {
+                let problem = mismatch(actual, expected);
+                failures
+                    .extend(problem.map(|text| format!("{}, output {index}: {text}", case.name)));
+            }
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+macro_rules! suites {
+    ($($module:ident::$name:ident,)+) => {
+        fn all_cases() -> Vec<Case> {
+            [$($module::$name()),+].into_iter().flatten().collect()
+        }
+
+        mod agrees_with_the_cpu {
+            $(
+                #[test]
+                #[ignore = "needs CUDA: use scripts/simulate"]
+                fn $name() {
+                    super::assert_agree(super::$module::$name());
+                }
+            )+
+        }
+    };
+}
+
+suites! {
+    row_cases::functions,
+    row_cases::elementwise,
+    row_cases::transposes,
+    row_cases::short_rows,
+    row_cases::long_rows,
+    row_cases::columns,
+    row_cases::far_positions,
+    step_cases::products,
+    step_cases::convolutions,
+    step_cases::pooling,
+    step_cases::scatters,
+    step_cases::cumulative_sums,
+}
+
+fn commands(case: &Case) -> Vec<Command> {
+    Lowering::of(&case.plan(), H100, false).unwrap().commands
+}
+
+fn sources(case: &Case) -> Vec<Source> {
+    commands(case).iter().filter_map(Command::launch).map(|launch| launch.source.clone()).collect()
+}
+
+/// Keeps the cases on the two sides of each threshold, when a threshold moves.
+#[test]
+fn each_case_gets_the_schedule_that_it_is_meant_to_test() {
+    let mut failures = Vec::new();
+    for case in all_cases().into_iter().chain(step_cases::too_large_to_run()) {
+        let commands = commands(&case);
+        let mut names: Vec<&str> =
+            commands.iter().map(|c| c.launch().map_or("cublas", |l| &l.source.entry)).collect();
+        names.dedup();
+        if names.join(" ") != case.kernels {
+            failures.push(format!("{}: {}", case.name, names.join(" ")));
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
+
+#[test]
+fn a_new_batch_size_needs_no_new_kernel() {
+    for build in [row_cases::cross_entropy, row_cases::layer_norm_backward] {
+        let [a, b] = [4096, 5003].map(|rows| sources(&build(DType::F32, rows, 768)));
+        assert_eq!(a, b);
+    }
+}
+
+#[test]
+#[ignore = "needs CUDA: use scripts/simulate"]
+fn every_kernel_builds_for_ampere_and_hopper_with_no_spills() {
+    let cases = all_cases().into_iter().chain(step_cases::too_large_to_run());
+    let mut seen = HashSet::new();
+    let mut kernels = Vec::new();
+    for case in cases {
+        let new = sources(&case).into_iter().filter(|source| seen.insert(source.clone()));
+        kernels.extend(new.map(|source| (case.name.clone(), source)));
+    }
+    for file in files::ALL.iter().filter(|file| **file != files::PRELUDE) {
+        assert!(seen.iter().any(|source| source.files.contains(file)), "{} is unused", file.name);
+    }
+
+    let nvrtc = Nvrtc::get().unwrap();
+    let spills = |(name, source): &(String, Source), target| {
+        let mut options = source.options(nvrtc, target);
+        options.push("--ptxas-options=-v".to_owned());
+        let (_, log) = nvrtc.compile(&source.entry, &source.text(), &options, target).unwrap();
+        let reports: Vec<&str> = log.lines().filter(|line| line.contains("spill")).collect();
+        let is_clean = |line: &&str| line.contains(" 0 bytes spill stores, 0 bytes spill loads");
+        (reports.is_empty() || !reports.iter().all(is_clean)).then(|| format!("{name}: {log}"))
+    };
+    let failures: Vec<String> = (kernels.par_iter())
+        .flat_map_iter(|kernel| {
+            [80, 90].map(|architecture| spills(kernel, Target::Cubin(architecture)))
+        })
+        .flatten()
+        .collect();
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}

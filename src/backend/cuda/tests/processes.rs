@@ -1,0 +1,123 @@
+//! What depends on a process's environment, or ruins it. Each test runs this binary again.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::{env, fs};
+
+use super::runtime::{REVERSE, user_kernel};
+use super::{cuda, finished, run};
+use crate::backend::Backend;
+use crate::backend::cuda::descriptions;
+
+const ROLE: &str = "PERGRAD_TEST_ROLE";
+
+/// Does nothing unless [`spawn`] started it.
+#[test]
+#[ignore = "run by the other tests of this module"]
+fn child() {
+    match env::var(ROLE).as_deref() {
+        Ok("describe") => println!("{:?}", descriptions().map(|_| "found")),
+        Ok("compile") => {
+            let outputs = finished(run(&mut cuda(), &user_kernel(REVERSE, 4)));
+            assert_eq!(outputs, [[3f32, 2.0, 1.0, 0.0].into()]);
+        }
+        Ok("fault") => {
+            let mut cuda = cuda();
+            let trap = r#"extern "C" __global__ void mine(float*, float*) { __trap(); }"#;
+            println!("{}", run(&mut cuda, &user_kernel(trap, 1)).unwrap_err());
+            println!("{}", cuda.add_variable(&[0]).unwrap_err());
+        }
+        _ => {}
+    }
+}
+
+fn spawn(role: &str, configure: impl FnOnce(&mut Command) -> &mut Command) -> Child {
+    let (_, module) = module_path!().split_once("::").unwrap();
+    let mut command = Command::new(env::current_exe().unwrap());
+    command.args([&format!("{module}::child"), "--exact", "--ignored", "--nocapture"]);
+    configure(command.env(ROLE, role).stdout(Stdio::piped())).spawn().unwrap()
+}
+
+fn output(child: Child) -> String {
+    let output = child.wait_with_output().unwrap();
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert!(output.status.success() && text.contains("1 passed"), "{text}");
+    text
+}
+
+fn entries(folder: &Path) -> Vec<PathBuf> {
+    fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect()
+}
+
+#[test]
+#[ignore = "needs CUDA: use scripts/simulate"]
+fn the_cache_survives_concurrent_processes_and_damage() {
+    let root = tempfile::tempdir().unwrap();
+    let compile = || spawn("compile", |command| command.env("PERGRAD_CACHE_DIR", root.path()));
+    let _ = [(); 3].map(|()| compile()).map(output);
+    let entries = entries(&root.path().join("kernels"));
+    assert!(entries.len() >= 2 && entries.iter().all(|path| path.extension().is_none()));
+
+    let dates = || entries.iter().map(|path| fs::metadata(path).unwrap().modified().unwrap());
+    let before: Vec<_> = dates().collect();
+    output(compile());
+    assert!(dates().eq(before), "a warm cache is only read");
+
+    entries.iter().for_each(|path| fs::write(path, "damaged").unwrap());
+    output(compile());
+    assert!(entries.iter().all(|path| fs::read(path).unwrap() != b"damaged"));
+}
+
+#[test]
+#[ignore = "needs CUDA: use scripts/simulate"]
+fn a_home_that_cannot_be_written_is_no_obstacle() {
+    // Nobody can make a folder inside a file, whereas root ignores permissions.
+    let home = tempfile::NamedTempFile::new().unwrap();
+    output(spawn("compile", |command| {
+        command.env_remove("PERGRAD_CACHE_DIR").env("XDG_CACHE_HOME", home.path())
+    }));
+}
+
+#[test]
+#[ignore = "needs CUDA: use scripts/simulate"]
+fn a_device_fault_poisons_the_store() {
+    let text = output(spawn("fault", |command| command));
+    assert!(text.contains("this store was lost to an earlier device fault"), "{text}");
+}
+
+/// Whichever libraries this machine lacks, asking is safe and the answer says what to install.
+#[test]
+fn missing_libraries_are_an_error_and_not_a_panic() {
+    let text = output(spawn("describe", |command| command.env_remove("LD_LIBRARY_PATH")));
+    assert!(text.contains("Ok(\"found\")") || text.contains("help: "), "{text}");
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+#[ignore = "needs CUDA: use scripts/simulate"]
+fn nvrtc_is_found_in_a_wheel_that_the_loader_cannot_see() {
+    // A copy of the NVRTC that this process uses, laid out as pip would.
+    descriptions().unwrap();
+    let maps = fs::read_to_string("/proc/self/maps").unwrap();
+    let loaded = maps
+        .lines()
+        .filter(|line| line.contains("/libnvrtc.so"))
+        .find_map(|line| Path::new(&line[line.find('/')?..]).parent()?.canonicalize().ok());
+    let loaded = loaded.unwrap();
+    let environment = tempfile::tempdir().unwrap();
+    let wheel = environment.path().join("lib/python3.12/site-packages/nvidia/cuda_nvrtc");
+    fs::create_dir_all(&wheel).unwrap();
+    std::os::unix::fs::symlink(&loaded, wheel.join("lib")).unwrap();
+
+    let path = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    let others =
+        env::split_paths(&path).filter(|path| path.canonicalize().is_ok_and(|p| p != loaded));
+    let path = env::join_paths(others).unwrap();
+    let variables = [
+        ("LD_LIBRARY_PATH", &*path),
+        ("VIRTUAL_ENV", environment.path().as_ref()),
+        ("PERGRAD_CACHE_DIR", OsStr::new("")),
+    ];
+    output(spawn("compile", |command| command.envs(variables)));
+}
