@@ -32,13 +32,13 @@ impl Decoder<'_, '_, '_> {
                     }
                 }))
             }
-            "bfe" => {
-                with_type!(element, T in [u32, u64, i32, i64] => self.ternary(|a: T, start: u32, length: u32| {
+            "bfe" => with_type!(element, T in [u32, u64, i32, i64] => {
+                self.ternary(|a: T, start: u32, length: u32| {
                     // The field goes to the top, so that the way down extends it as its type does.
                     let spare = T::BITS.saturating_sub(length & 0xff);
                     a.unbounded_shr(start & 0xff).unbounded_shl(spare).unbounded_shr(spare)
-                }))
-            }
+                })
+            }),
             "bfi" => self.insert_field(element),
             "shf" => {
                 let left = self.require(&["l", "r"])? == "l";
@@ -56,6 +56,16 @@ impl Decoder<'_, '_, '_> {
                     let byte = (both >> (selector % 8 * 8)) as i8;
                     (if selector & 8 == 0 { byte } else { byte >> 7 }) as u8
                 }))
+            }),
+            "fns" => self.ternary(|bits: u32, base: u32, offset: i32| {
+                let is_set = |position: &u32| bits.unbounded_shr(*position) & 1 != 0;
+                let skipped = offset.unsigned_abs().saturating_sub(1) as usize;
+                let found = match offset.signum() {
+                    0 => Some(base).filter(is_set),
+                    1 => (base..32).filter(is_set).nth(skipped),
+                    _ => (0..=base.min(31)).rev().filter(is_set).nth(skipped),
+                };
+                found.unwrap_or(u32::MAX)
             }),
             "lop3" => self.truth_table(),
             _ => Err(unsupported()),

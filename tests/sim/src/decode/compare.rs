@@ -22,7 +22,9 @@ enum Relation {
 }
 
 /// The relation, whether it is swapped and whether it is negated.
-fn relation(name: &str, is_float: bool) -> Option<(Relation, bool, bool)> {
+type Comparison = (Relation, bool, bool);
+
+fn comparison(name: &str, is_float: bool) -> Option<Comparison> {
     use Relation::{Equal, Less, LessOrEqual, LessOrGreater, Ordered};
     Some(match name {
         "eq" => (Equal, false, false),
@@ -47,14 +49,18 @@ impl Decoder<'_, '_, '_> {
     pub fn compare(&mut self) -> Result {
         let result_type = if self.name == "set" { self.element()? } else { Type::Predicate };
         let element = self.element()?;
+        if result_type != Type::Predicate && matches!(element, Type::F16x2 | Type::Bf16x2) {
+            return self.compare_pairs(result_type, element);
+        }
         self.flushes = element == Type::F32 && self.take("ftz");
+        let (comparison, sources) = (self.comparison(element)?, self.sources(element)?);
         let (combine, targets) = (self.take_with(combination), self.items(0)?);
         if result_type == Type::Predicate && combine.is_none() && targets.len() == 1 {
             let target = self.target(Type::Predicate)?;
-            return self.relate(target, element);
+            return self.relate(target, element, comparison, sources);
         }
         let holds = self.builder.register(Type::Predicate);
-        self.relate(holds, element)?;
+        self.relate(holds, element, comparison, sources)?;
         let (combine, other) = match combine {
             Some(combine) => (combine, self.condition(self.operand(3)?)?),
             None => ((|holds, _| holds) as _, Condition { register: holds, negated: false }),
@@ -85,18 +91,62 @@ impl Decoder<'_, '_, '_> {
         Ok(())
     }
 
-    fn relate(&mut self, target: Register, element: Type) -> Result {
-        let (relation, swapped, negated) =
-            self.take_with(|name| relation(name, !element.is_integer())).ok_or_else(unsupported)?;
-        let (a, b) = (self.source(1, element)?, self.source(2, element)?);
+    /// `set` on both halves of a register.
+    fn compare_pairs(&mut self, result_type: Type, element: Type) -> Result {
+        let (half, one) = match element {
+            Type::F16x2 => (Type::F16, f16::ONE.to_bits()),
+            _ => (Type::Bf16, bf16::ONE.to_bits()),
+        };
+        let truth = u32::from(if result_type == element { one } else { u16::MAX });
+        let comparison = self.comparison(half)?;
+        let (target, low) = (self.target(result_type)?, self.sources(element)?);
+        let high = low.map(|pair| {
+            let high = self.builder.register(half);
+            self.map(high, pair, |pair: u32| pair >> 16);
+            high
+        });
+        let holds = [(); 2].map(|()| self.builder.register(Type::Predicate));
+        self.relate(holds[0], half, comparison, low)?;
+        self.relate(holds[1], half, comparison, high)?;
+        self.step(move |registers, mask| {
+            let [low, high] = holds.map(|holds| registers.predicate(holds));
+            let result = |holds, lane| if has_lane(holds, lane) { truth } else { 0 };
+            registers.set_row(
+                target,
+                mask,
+                each_lane(|lane| result(high, lane) << 16 | result(low, lane)),
+            );
+        });
+        Ok(())
+    }
+
+    fn comparison(&mut self, element: Type) -> Result<Comparison> {
+        self.take_with(|name| comparison(name, !element.is_integer())).ok_or_else(unsupported)
+    }
+
+    fn sources(&mut self, element: Type) -> Result<[Register; 2]> {
+        Ok([self.source(1, element)?, self.source(2, element)?])
+    }
+
+    fn relate(
+        &mut self,
+        target: Register,
+        element: Type,
+        (relation, swapped, negated): Comparison,
+        [a, b]: [Register; 2],
+    ) -> Result {
         let sources = if swapped { [b, a] } else { [a, b] };
         with_type!(element, T in [u16, u32, u64, i16, i32, i64, f16, bf16, f32, f64] => {
             match relation {
                 Relation::Equal => self.test(target, sources, negated, |a: T, b| a == b),
                 Relation::Less => self.test(target, sources, negated, |a: T, b| a < b),
                 Relation::LessOrEqual => self.test(target, sources, negated, |a: T, b| a <= b),
-                Relation::LessOrGreater => self.test(target, sources, negated, |a: T, b| (a < b) | (b < a)),
-                Relation::Ordered => self.test(target, sources, negated, |a: T, b| (a <= b) | (b < a)),
+                Relation::LessOrGreater => {
+                    self.test(target, sources, negated, |a: T, b| (a < b) | (b < a));
+                }
+                Relation::Ordered => {
+                    self.test(target, sources, negated, |a: T, b| (a <= b) | (b < a));
+                }
             }
             Ok(())
         })
@@ -142,7 +192,7 @@ impl Decoder<'_, '_, '_> {
     pub fn select(&mut self) -> Result {
         let element = self.element()?;
         let (target, condition) = (self.target(element)?, self.condition(self.operand(3)?)?);
-        let choices = [self.source(1, element)?, self.source(2, element)?];
+        let choices = self.sources(element)?;
         self.choose(target, choices, condition);
         if element.bits() == 64 {
             self.choose(target.high(), choices.map(Register::high), condition);

@@ -74,11 +74,15 @@ impl Decoder<'_, '_, '_> {
         let rounding = self.rounding().ok_or_else(unsupported)?;
         if rounding == Rounding::Nearest && matches!(to, Type::F32 | Type::F64) {
             return with_type!(from, S in [u8, u16, u32, u64, i8, i16, i32, i64] => {
-                if to == Type::F32 { self.unary(|a: S| a as f32) } else { self.unary(|a: S| a as f64) }
+                match to {
+                    Type::F32 => self.unary(|a: S| a as f32),
+                    _ => self.unary(|a: S| a as f64),
+                }
             });
         }
         with_type!(to, D in [f16, bf16, f32, f64] => {
-            self.dynamic(to, from, move |raw| rounding.integer_to_float::<D>(from.integer(raw)).to_raw())
+            let convert = move |raw| rounding.integer_to_float::<D>(from.integer(raw)).to_raw();
+            self.dynamic(to, from, convert)
         })
     }
 
@@ -147,8 +151,9 @@ fn encoder(
     rounding: Rounding,
     limit: Option<&str>,
 ) -> Result<impl Fn(f64) -> u64 + use<>> {
-    let (narrow, largest): (fn(Rounding, f64) -> u64, f64) = with_type!(to, T in [f16, bf16, f32, f64] => {
-        Ok(((|rounding: Rounding, value| rounding.narrow::<T>(value).to_raw()) as _, T::MAX.widen()))
+    let (narrow, largest) = with_type!(to, T in [f16, bf16, f32, f64] => {
+        let narrow: fn(Rounding, f64) -> u64 = |mode, value| mode.narrow::<T>(value).to_raw();
+        Ok((narrow, T::MAX.widen()))
     })?;
     let limit: fn(f64, f64) -> f64 = match limit {
         Some("sat") => |value, _| saturate(value),

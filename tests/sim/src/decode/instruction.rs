@@ -82,11 +82,9 @@ impl<'d, 'a, 'l> Decoder<'d, 'a, 'l> {
                 self.modifiers.clear();
                 Ok(())
             }
-            _ => match self.element().map_err(|_| unsupported())? {
-                Type::Predicate => self.predicate_logic(),
-                element if element.is_integer() => self.integer(element),
-                element => self.float(element),
-            },
+            "dp2a" | "dp4a" => self.dot_product(),
+            "vabsdiff4" => self.byte_differences(),
+            _ => self.arithmetic(),
         }?;
         Ok(Action::Compute(match <[_; 1]>::try_from(std::mem::take(&mut self.steps)) {
             Ok([only]) => only,
@@ -94,6 +92,18 @@ impl<'d, 'a, 'l> Decoder<'d, 'a, 'l> {
                 Box::new(move |registers, mask| steps.iter().for_each(|step| step(registers, mask)))
             }
         }))
+    }
+
+    /// The instructions that several families share, told apart by their type.
+    fn arithmetic(&mut self) -> Result {
+        if let Some(half) = self.integer_pair() {
+            return self.pairwise(half);
+        }
+        match self.element()? {
+            Type::Predicate => self.predicate_logic(),
+            element if element.is_integer() => self.integer(element),
+            element => self.float(element),
+        }
     }
 
     /// Takes the first modifier that `convert` accepts.

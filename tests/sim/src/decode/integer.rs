@@ -8,7 +8,9 @@ use crate::ptx::Type;
 /// Evaluates `$body` with `$alias` as the integer type `$element`.
 macro_rules! with_integer {
     ($element:expr, $alias:ident => $body:expr) => {
-        $crate::decode::instruction::with_type!($element, $alias in [u16, u32, u64, i16, i32, i64] => $body)
+        $crate::decode::instruction::with_type!(
+            $element, $alias in [u16, u32, u64, i16, i32, i64] => $body
+        )
     };
 }
 pub(super) use with_integer;
@@ -21,9 +23,13 @@ impl Decoder<'_, '_, '_> {
         }
         let saturates =
             element == Type::S32 && matches!(self.name, "add" | "sub") && self.take("sat");
+        let rectifies =
+            element == Type::S32 && matches!(self.name, "min" | "max") && self.take("relu");
         match self.name {
             "add" if saturates => self.binary(i32::saturating_add),
             "sub" if saturates => self.binary(i32::saturating_sub),
+            "min" if rectifies => self.binary(|a: i32, b: i32| a.min(b).max(0)),
+            "max" if rectifies => self.binary(|a: i32, b: i32| a.max(b).max(0)),
             "add" if element.bits() == 64 => self.add_wide(),
             "add" => self.binary(u32::wrapping_add),
             "sub" => with_integer!(element, T => self.binary(T::wrapping_sub)),
@@ -34,25 +40,15 @@ impl Decoder<'_, '_, '_> {
             "mul" | "mad" => self.multiply(element),
             "mul24" | "mad24" => self.multiply_24(element),
             // Division by zero does not trap on a GPU; its result is unspecified.
-            "div" => {
-                with_integer!(element, T => self.binary(|a: T, b: T| if b == 0 { !0 } else { a.wrapping_div(b) }))
-            }
-            "rem" => {
-                with_integer!(element, T => self.binary(|a: T, b: T| if b == 0 { !0 } else { a.wrapping_rem(b) }))
-            }
-            "sad" => {
-                with_integer!(element, T => self.ternary(|a: T, b: T, c: T| c.wrapping_add(a.abs_diff(b) as T)))
-            }
-            "dp4a" => {
-                let byte = |word: Type| if word.is_signed() { Type::S8 } else { Type::U8 };
-                let (a_type, b_type) = (byte(element), byte(self.element()?));
-                self.ternary(move |a: u32, b: u32, c: u32| {
-                    let product = |shift: u32| {
-                        a_type.integer((a >> shift).into()) * b_type.integer((b >> shift).into())
-                    };
-                    c.wrapping_add([0, 8, 16, 24].map(product).iter().sum::<i128>() as u32)
-                })
-            }
+            "div" => with_integer!(element, T => {
+                self.binary(|a: T, b: T| if b == 0 { !0 } else { a.wrapping_div(b) })
+            }),
+            "rem" => with_integer!(element, T => {
+                self.binary(|a: T, b: T| if b == 0 { !0 } else { a.wrapping_rem(b) })
+            }),
+            "sad" => with_integer!(element, T => {
+                self.ternary(|a: T, b: T, c: T| c.wrapping_add(a.abs_diff(b) as T))
+            }),
             _ => self.bits(element),
         }
     }
@@ -93,7 +89,9 @@ impl Decoder<'_, '_, '_> {
         }
         macro_rules! high {
             ($input:ty => $double:ty) => {
-                product!($input => $input, |a, b| ((<$double>::from(a) * <$double>::from(b)) >> <$input>::BITS) as $input)
+                product!($input => $input, |a, b| {
+                    ((<$double>::from(a) * <$double>::from(b)) >> <$input>::BITS) as $input
+                })
             };
         }
         match (self.require(&["lo", "hi", "wide"])?, element) {

@@ -12,6 +12,7 @@ mod instruction;
 mod integer;
 mod memory;
 mod moves;
+mod packed;
 
 use std::collections::{BTreeSet, HashMap};
 

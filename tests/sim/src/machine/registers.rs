@@ -62,7 +62,7 @@ macro_rules! values {
         $(values!($rust, $ptx, |raw| raw as $rust, |value| value as u64);)*
     };
     (floats $($rust:ty: $ptx:ident),*) => {
-        $(values!($rust, $ptx, |raw| <$rust>::from_bits(raw as _), |value| value.to_bits() as u64);)*
+        $(values!($rust, $ptx, |raw| <$rust>::from_bits(raw as _), |value| value.to_bits() as _);)*
     };
     ($rust:ty, $ptx:ident, |$raw:ident| $from:expr, |$value:ident| $to:expr) => {
         impl Value for $rust {

@@ -309,7 +309,7 @@ impl<'a> Shared<'a> {
             Hazard::Unwritten => error!(LaunchFailed, "reads {place} that were never written"),
             Hazard::Race(other, did) => error!(
                 LaunchFailed,
-                "race: {verb} {place} that thread {other} of the block {did}, with no barrier between"
+                "race: {verb} {place} that thread {other} of the block {did}, with no barrier"
             ),
         }
     }

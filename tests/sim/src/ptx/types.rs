@@ -1,6 +1,6 @@
 //! PTX's fundamental types and state spaces.
 
-/// Untyped bits (`.b32`) behave as unsigned integers wherever they are allowed, so they parse as such.
+/// Untyped bits (`.b32`) behave as unsigned integers wherever allowed, so they parse as such.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Type {
     Predicate,

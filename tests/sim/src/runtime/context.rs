@@ -20,7 +20,8 @@ static PRIMARIES: Lock<BTreeMap<usize, Handle>> = Lock::new(BTreeMap::new());
 
 thread_local! {
     /// Never dropped, as the destructors of other thread-local values may still call the driver.
-    static STACK: RefCell<ManuallyDrop<Vec<Handle>>> = const { RefCell::new(ManuallyDrop::new(Vec::new())) };
+    static STACK: RefCell<ManuallyDrop<Vec<Handle>>> =
+        const { RefCell::new(ManuallyDrop::new(Vec::new())) };
 }
 
 pub struct Context {

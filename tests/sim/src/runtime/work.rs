@@ -10,7 +10,7 @@ use crate::gemm::Gemm;
 use crate::machine::Launch;
 use crate::memory::{self, Kind};
 
-/// Device addresses are looked up when the work runs, so memory that was freed too early is noticed.
+/// Device addresses are looked up when the work runs, so memory freed too early is noticed.
 pub enum Work {
     Kernel(Arc<Module>, Launch),
     Gemm(Box<Gemm>),

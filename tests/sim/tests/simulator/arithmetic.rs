@@ -45,7 +45,8 @@ fn integers() {
     let preamble = r#"
         typedef unsigned long long u64; typedef long long i64; typedef unsigned u32;
         #define ASM(text, ...) [&] { u32 d; asm(text : "=r"(d) : __VA_ARGS__); return d; }()
-        #define ASM3(name) ASM(name " %0, %1, %2, %3;", "r"((u32)a), "r"((u32)b % 40), "r"((u32)c % 40))
+        #define ASM3(name) \
+            ASM(name " %0, %1, %2, %3;", "r"((u32)a), "r"((u32)b % 40), "r"((u32)c % 40))
         __device__ u64 chain(u64 a, u64 b, u64 c) {
             asm("{ .reg .u64 t; mad.lo.cc.u64 t, %1, %2, %0; madc.hi.cc.u64 %0, %1, %2, 0;"
                 "  sub.cc.u64 t, %1, %2; subc.u64 %0, %0, 0; }" : "+l"(c) : "l"(a), "l"(b));
@@ -105,6 +106,28 @@ fn integers() {
                 (a.count_ones() + 100 * (b as u32).leading_zeros()).into()
             }),
             ("__ffsll(a)", |a, _, _| if a == 0 { 0 } else { u64::from(a.trailing_zeros()) + 1 }),
+            ("__fns(a, 4, 2)", |a, _, _| {
+                (4..32).filter(|bit| a >> bit & 1 != 0).nth(1).unwrap_or(0xffff_ffff)
+            }),
+            ("__vadd2(a, b)", |a, b, _| {
+                (a as u32 & 0xffff_0000).wrapping_add(b as u32 & 0xffff_0000) as u64
+                    | a.wrapping_add(b) & 0xffff
+            }),
+            ("(short)__vmaxs2(a, b)", |a, b, _| (a as i16).max(b as i16) as u64),
+            ("__vsadu4(a, b)", |a, b, _| {
+                [0, 8, 16, 24]
+                    .map(|shift| (a >> shift & 255).abs_diff(b >> shift & 255))
+                    .iter()
+                    .sum()
+            }),
+            ("__dp4a((int)a, (int)b, 1)", |a, b, _| {
+                let product =
+                    |shift: u32| i64::from((a >> shift) as i8) * i64::from((b >> shift) as i8);
+                (1 + [0, 8, 16, 24].map(product).iter().sum::<i64>()) as u64
+            }),
+            ("__dp2a_hi((u32)a, (u32)b, 0u)", |a, b, _| {
+                (a & 0xffff) * (b >> 16 & 255) + (a >> 16 & 0xffff) * (b >> 24 & 255)
+            }),
             ("__brevll(a)", |a, _, _| a.reverse_bits()),
             ("__byte_perm(a, b, 0x4703)", |a, b, _| {
                 a >> 24 & 0xff | (a & 0xff) << 8 | (b >> 24 & 0xff) << 16 | (b & 0xff) << 24
@@ -204,15 +227,23 @@ fn half_precision() {
     let preamble = BITS.to_owned()
         + r#"
         typedef unsigned short u16;
-        #define CVT(name, to, to_kind, from_kind, x) [&] { to d; asm(name " %0, %1;" : to_kind(d) : from_kind(x)); return d; }()
+        #define CVT(name, to, to_kind, from_kind, x) \
+            [&] { to d; asm(name " %0, %1;" : to_kind(d) : from_kind(x)); return d; }()
         __device__ u16 h(float x) { return CVT("cvt.rn.f16.f32", u16, "=h", "f", x); }
         __device__ u16 bf(float x) { return CVT("cvt.rn.bf16.f32", u16, "=h", "f", x); }
         __device__ float from_h(u16 x) { return CVT("cvt.f32.f16", float, "=f", "h", x); }
         __device__ float from_bf(u16 x) { return CVT("cvt.f32.bf16", float, "=f", "h", x); }
-        #define OP(name, x, y) [&] { u16 d; asm(name " %0, %1, %2;" : "=h"(d) : "h"(x), "h"(y)); return d; }()
+        #define OP(name, x, y) \
+            [&] { u16 d; asm(name " %0, %1, %2;" : "=h"(d) : "h"(x), "h"(y)); return d; }()
+        __device__ unsigned less_and_greater(u16 x, u16 y) {
+            unsigned d;
+            asm("set.lt.f16x2.f16x2 %0, %1, %2;" : "=r"(d) : "r"(x << 16 | y), "r"(y << 16 | x));
+            return d;
+        }
         __device__ unsigned squares(float high, float low) {
             unsigned d;
-            asm("{ .reg .b32 t; cvt.rn.f16x2.f32 t, %1, %2; mul.f16x2 %0, t, t; }" : "=r"(d) : "f"(high), "f"(low));
+            asm("{ .reg .b32 t; cvt.rn.f16x2.f32 t, %1, %2; mul.f16x2 %0, t, t; }"
+                : "=r"(d) : "f"(high), "f"(low));
             return d;
         }"#;
     fn h(value: f32) -> f16 {
@@ -241,6 +272,9 @@ fn half_precision() {
                 bits(bf(a).to_f32().max(bf(c).to_f32()))
             }),
             ("bits(from_h(squares(a, b) >> 16))", |a, _, _| bits(h(a) * h(a))),
+            ("less_and_greater(h(a), h(b))", |a, b, _| {
+                0x3c00 * (u64::from(h(a) < h(b)) << 16 | u64::from(h(a) > h(b)))
+            }),
             ("bits(from_h(squares(a, b)))", |_, b, _| bits(h(b) * h(b))),
         ],
     );

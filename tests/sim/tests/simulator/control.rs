@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use crate::harness::{Gpu, Module, compile, isolate};
 
-/// Runs a test on optimised code and on debug code, which uses generic addresses and calls throughout.
+/// Runs a test on optimised code and on debug code, which is full of generic addresses and calls.
 fn each_build(test: impl Fn(&Gpu, &Module)) {
     static BUILDS: LazyLock<[String; 2]> = LazyLock::new(|| {
         ["-lineinfo", "-G"].map(|option| compile(include_str!("kernels/control.cu"), &[option]))

@@ -28,7 +28,8 @@ KERNEL warp_primitives(unsigned* out) {
     *out++ = __shfl_down_sync(all, value, 3, 16);
     *out++ = __shfl_xor_sync(all, (double)value, 9);
     *out++ = __ballot_sync(all, lane % 4 == 0);
-    *out++ = __all_sync(all, lane < 31) + 2 * __any_sync(all, lane == 31) + 4 * __uni_sync(all, lane > 40);
+    *out++ = __all_sync(all, lane < 31) + 2 * __any_sync(all, lane == 31) +
+             4 * __uni_sync(all, lane > 40);
     *out++ = __match_any_sync(all, lane / 8);
     *out++ = __reduce_add_sync(lane < 16 ? 0xffff : 0xffff0000, lane);
     *out++ = __reduce_min_sync(all, 7 - (int)lane);
@@ -51,7 +52,9 @@ __device__ unsigned finished = 0;
 KERNEL grid_sum(const int* x, int count, volatile int* sums) {
     extern __shared__ int partial[];
     int thread = threadIdx.x, sum = 0;
-    for (int i = blockIdx.x * blockDim.x + thread; i < count; i += gridDim.x * blockDim.x) sum += x[i];
+    for (int i = blockIdx.x * blockDim.x + thread; i < count; i += gridDim.x * blockDim.x) {
+        sum += x[i];
+    }
     partial[thread] = sum;
     __syncthreads();
     for (int half = blockDim.x / 2; half > 0; half /= 2) {
@@ -122,7 +125,10 @@ __constant__ int primes[4] = {2, 3, 5, 7};
 __device__ long long table[3] = {-10, 1ll << 40};
 __device__ long long* table_tail = table + 1;
 
-__device__ __noinline__ int fibonacci(int n) { return n < 2 ? n : fibonacci(n - 1) + fibonacci(n - 2); }
+__device__ __noinline__ int fibonacci(int n) {
+    return n < 2 ? n : fibonacci(n - 1) + fibonacci(n - 2);
+}
+
 __device__ __noinline__ int negate(int n) { return -n; }
 __device__ int (*operations[2])(int) = {fibonacci, negate};
 
@@ -145,7 +151,8 @@ KERNEL calls(Recipe recipe) {
     out[0] = operations[lane % 2](lane / 3);
     out[1] = shifted(recipe, lane).bias * recipe.scale;
     out[2] = table[0] + (table_tail[lane % 2] >> 38);
-    out[3] = after_barrier(lane < 10 ? &squares[lane] : lane < 20 ? &mirror[lane] : &primes[lane % 4]);
+    const int* source = lane < 10 ? &squares[lane] : lane < 20 ? &mirror[lane] : &primes[lane % 4];
+    out[3] = after_barrier(source);
     switch (lane % 8) {
         case 0: out[4] = negate(5); break;
         case 1: out[4] = fibonacci(6); break;

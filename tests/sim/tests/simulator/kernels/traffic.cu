@@ -9,9 +9,13 @@ template <int PADDING>
 __device__ void transpose(const float* x, float* y, int size) {
     __shared__ float tile[32][32 + PADDING];
     int left = blockIdx.x * 32, top = blockIdx.y * 32;
-    for (int row = threadIdx.y; row < 32; row += 8) tile[row][threadIdx.x] = x[(top + row) * size + left + threadIdx.x];
+    for (int row = threadIdx.y; row < 32; row += 8) {
+        tile[row][threadIdx.x] = x[(top + row) * size + left + threadIdx.x];
+    }
     __syncthreads();
-    for (int row = threadIdx.y; row < 32; row += 8) y[(left + row) * size + top + threadIdx.x] = tile[threadIdx.x][row];
+    for (int row = threadIdx.y; row < 32; row += 8) {
+        y[(left + row) * size + top + threadIdx.x] = tile[threadIdx.x][row];
+    }
 }
 
 KERNEL transpose_plain(const float* x, float* y, int size) { transpose<0>(x, y, size); }
@@ -31,7 +35,9 @@ KERNEL softmax(const float* x, float* y, int size) {
     int lane = threadIdx.x % 32;
     float largest = -3e38f, sum = 0;
     for (int i = lane; i < size; i += 32) largest = fmaxf(largest, x[start + i]);
-    for (int step = 16; step; step /= 2) largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, step));
+    for (int step = 16; step; step /= 2) {
+        largest = fmaxf(largest, __shfl_xor_sync(~0u, largest, step));
+    }
     for (int i = lane; i < size; i += 32) sum += expf(x[start + i] - largest);
     for (int step = 16; step; step /= 2) sum += __shfl_xor_sync(~0u, sum, step);
     for (int i = lane; i < size; i += 32) y[start + i] = expf(x[start + i] - largest) / sum;
