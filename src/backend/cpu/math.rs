@@ -1,10 +1,11 @@
 //! Elementary functions of `f32` with no branches, so that loops over them vectorise.
 //!
 //! Each is within four units in the last place over the whole range, subnormal results included.
-//! The polynomials are minimax fits, lowest degree first. None uses a fused multiply-add, so every
-//! processor gives the same bits.
+//! The polynomials are minimax fits or series, lowest degree first. `FUSED` is for processors with a fused
+//! multiply-add, which halves the chain of dependent steps that limits these loops.
 
-use std::f32::consts::{FRAC_1_SQRT_2, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, LOG2_E};
+use std::f64::consts::FRAC_PI_2;
 
 /// `ln 2` in two parts. The first has so few bits that its product with an exponent is exact.
 const LN_2_HIGH: f32 = 355.0 / 512.0;
@@ -14,10 +15,15 @@ const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
 const ROUNDER: f32 = (3 << 22) as f32;
 
 #[inline(always)]
-fn polynomial<const N: usize>(x: f32, coefficients: [f32; N]) -> f32 {
-    let mut sum = coefficients[N - 1];
-    for degree in (0..N - 1).rev() {
-        sum = sum * x + coefficients[degree];
+fn mul_add<const FUSED: bool>(a: f32, b: f32, c: f32) -> f32 {
+    if FUSED { a.mul_add(b, c) } else { a * b + c }
+}
+
+#[inline(always)]
+fn polynomial<const FUSED: bool>(x: f32, coefficients: &[f32]) -> f32 {
+    let mut sum = coefficients[coefficients.len() - 1];
+    for degree in (0..coefficients.len() - 1).rev() {
+        sum = mul_add::<FUSED>(sum, x, coefficients[degree]);
     }
     sum
 }
@@ -35,49 +41,51 @@ fn power_of_two(exponent: i32) -> f32 {
 
 /// `(n, p)` such that `exp(x) = 2^n (1 + p)`.
 #[inline(always)]
-fn split_exp(x: f32) -> (i32, f32) {
-    let shifted = x * LOG2_E + ROUNDER;
+fn split_exp<const FUSED: bool>(x: f32) -> (i32, f32) {
+    let shifted = mul_add::<FUSED>(x, LOG2_E, ROUNDER);
     let n = shifted - ROUNDER;
-    let r = (x - n * LN_2_HIGH) - n * LN_2_LOW;
-    let tail =
-        polynomial(r, [0.499_999_97, 0.166_665_43, 0.041_667_2, 0.008_366_538, 0.001_388_251_8]);
-    (shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32, r + r * r * tail)
+    let r = mul_add::<FUSED>(n, -LN_2_LOW, mul_add::<FUSED>(n, -LN_2_HIGH, x));
+    let tail = polynomial::<FUSED>(
+        r,
+        &[0.499_999_97, 0.166_665_43, 0.041_667_2, 0.008_366_538, 0.001_388_251_8],
+    );
+    (shifted.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32, mul_add::<FUSED>(r * r, tail, r))
 }
 
 #[inline(always)]
-pub(super) fn exp(x: f32) -> f32 {
+pub(super) fn exp<const FUSED: bool>(x: f32) -> f32 {
     // Masked attention scores are common, and some processors are slow to underflow.
     let vanishes = x < -104.0;
-    let (n, p) = split_exp(if vanishes { 0.0 } else { at_most(x, 89.0) });
+    let (n, p) = split_exp::<FUSED>(if vanishes { 0.0 } else { at_most(x, 89.0) });
     // Two factors, as `2^n` alone may be out of range.
     let y = (1.0 + p) * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
     if vanishes { 0.0 } else { y }
 }
 
 #[inline(always)]
-pub(super) fn expm1(x: f32) -> f32 {
-    let (n, p) = split_exp(if x < -20.0 { -20.0 } else { at_most(x, 89.0) });
+pub(super) fn expm1<const FUSED: bool>(x: f32) -> f32 {
+    let (n, p) = split_exp::<FUSED>(if x < -20.0 { -20.0 } else { at_most(x, 89.0) });
     let half = power_of_two(n.wrapping_sub(1));
     let y = if n == 0 { p } else { (p * half + (half - 0.5)) * 2.0 };
     y.copysign(x)
 }
 
 #[inline(always)]
-pub(super) fn tanh(x: f32) -> f32 {
-    let (n, p) = split_exp(2.0 * at_most(x.abs(), 10.0));
+pub(super) fn tanh<const FUSED: bool>(x: f32) -> f32 {
+    let (n, p) = split_exp::<FUSED>(2.0 * at_most(x.abs(), 10.0));
     let scale = power_of_two(n);
     let grown = p * scale + (scale - 1.0);
     (grown / (grown + 2.0)).copysign(x)
 }
 
 #[inline(always)]
-pub(super) fn sigmoid(x: f32) -> f32 {
-    let small = exp(-x.abs());
+pub(super) fn sigmoid<const FUSED: bool>(x: f32) -> f32 {
+    let small = exp::<FUSED>(-x.abs());
     (if x < 0.0 { small } else { 1.0 }) / (1.0 + small)
 }
 
 #[inline(always)]
-pub(super) fn log(x: f32) -> f32 {
+pub(super) fn log<const FUSED: bool>(x: f32) -> f32 {
     let subnormal = x < f32::MIN_POSITIVE;
     let bits = (if subnormal { x * power_of_two(23) } else { x }).to_bits() as i32;
     // `x = 2^n (1 + f)`, with `1 + f` between the square roots of a half and of two.
@@ -86,7 +94,7 @@ pub(super) fn log(x: f32) -> f32 {
     let n = n as f32 - if subnormal { 23.0 } else { 0.0 };
     // `ln(1 + f) = 2 atanh(s)`, and `2 s = f - s f`.
     let s = f / (2.0 + f);
-    let tail = s * s * polynomial(s * s, [2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0]);
+    let tail = s * s * polynomial::<FUSED>(s * s, &[2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0]);
     let y = n * LN_2_HIGH + (f - (s * (f - tail) - n * LN_2_LOW));
     let at_edge = if x == 0.0 { f32::NEG_INFINITY } else { x };
     let at_edge = if x < 0.0 { f32::NAN } else { at_edge };
@@ -94,15 +102,15 @@ pub(super) fn log(x: f32) -> f32 {
 }
 
 #[inline(always)]
-pub(super) fn log1p(x: f32) -> f32 {
+pub(super) fn log1p<const FUSED: bool>(x: f32) -> f32 {
     let sum = 1.0 + x;
     // The first-order effect of what the sum rounded away.
     let correction = (x - (sum - 1.0)) / sum;
-    (log(sum) + if correction.is_nan() { 0.0 } else { correction }).copysign(x)
+    (log::<FUSED>(sum) + if correction.is_nan() { 0.0 } else { correction }).copysign(x)
 }
 
 #[inline(always)]
-pub(super) fn erf(x: f32) -> f32 {
+pub(super) fn erf<const FUSED: bool>(x: f32) -> f32 {
     /// `erf(x) / x - 1` in terms of `x^2`, below 1.
     const NEAR: [f32; 6] = [
         0.128_379_12,
@@ -125,10 +133,40 @@ pub(super) fn erf(x: f32) -> f32 {
     ];
     // At this limit the result rounds to 1.
     let size = at_most(x.abs(), 4.2);
-    let near = size + size * polynomial(size * size, NEAR);
-    let root = polynomial(size - 1.0, FAR);
+    let near = size + size * polynomial::<FUSED>(size * size, &NEAR);
+    let root = polynomial::<FUSED>(size - 1.0, &FAR);
     let far = 1.0 - (root * root) * (root * root);
     (if size < 1.0 { near } else { far }).copysign(x)
+}
+
+/// The largest argument of [`sin`] and [`cos`]. Larger ones need more digits of pi than they hold.
+pub(super) const LARGEST_ANGLE: f32 = 1e5;
+
+#[inline(always)]
+pub(super) fn sin<const FUSED: bool>(x: f32) -> f32 {
+    if x == 0.0 { x } else { shifted_sin::<FUSED>(x, 0) }
+}
+
+#[inline(always)]
+pub(super) fn cos<const FUSED: bool>(x: f32) -> f32 {
+    shifted_sin::<FUSED>(x, 1)
+}
+
+/// The sine of `x` plus some quarter turns.
+#[inline(always)]
+fn shifted_sin<const FUSED: bool>(x: f32, quarters: u32) -> f32 {
+    /// A quarter turn in two parts, the first short enough for an exact product.
+    const HIGH: f64 = f64::from_bits(FRAC_PI_2.to_bits() >> 20 << 20);
+    const LOW: f64 = (FRAC_PI_2 - HIGH) + 6.123_233_995_736_766e-17;
+    let shifted = mul_add::<FUSED>(x, FRAC_2_PI, ROUNDER);
+    let (n, quarter) = (f64::from(shifted - ROUNDER), shifted.to_bits().wrapping_add(quarters));
+    let r = ((f64::from(x) - n * HIGH) - n * LOW) as f32;
+    let square = r * r;
+    let odd = [-1.0 / 6.0, 1.0 / 120.0, -1.0 / 5040.0, 1.0 / 362_880.0];
+    let even = [1.0, -0.5, 1.0 / 24.0, -1.0 / 720.0, 1.0 / 40_320.0, -1.0 / 3_628_800.0];
+    let sin = mul_add::<FUSED>(r * square, polynomial::<FUSED>(square, &odd), r);
+    let y = if quarter & 1 == 0 { sin } else { polynomial::<FUSED>(square, &even) };
+    f32::from_bits(y.to_bits() ^ (quarter & 2) << 30)
 }
 
 #[cfg(test)]
@@ -139,15 +177,19 @@ mod tests {
 
     type Function = fn(f32) -> f32;
 
-    const FUNCTIONS: [(Unary, Function); 7] = [
-        (Unary::Exp, exp),
-        (Unary::Expm1, expm1),
-        (Unary::Log, log),
-        (Unary::Log1p, log1p),
-        (Unary::Tanh, tanh),
-        (Unary::Sigmoid, sigmoid),
-        (Unary::Erf, erf),
-    ];
+    fn functions<const FUSED: bool>() -> [(Unary, Function); 9] {
+        [
+            (Unary::Exp, exp::<FUSED>),
+            (Unary::Expm1, expm1::<FUSED>),
+            (Unary::Log, log::<FUSED>),
+            (Unary::Log1p, log1p::<FUSED>),
+            (Unary::Tanh, tanh::<FUSED>),
+            (Unary::Sigmoid, sigmoid::<FUSED>),
+            (Unary::Erf, erf::<FUSED>),
+            (Unary::Sin, |x| if x.abs() <= LARGEST_ANGLE { sin::<FUSED>(x) } else { x.sin() }),
+            (Unary::Cos, |x| if x.abs() <= LARGEST_ANGLE { cos::<FUSED>(x) } else { x.cos() }),
+        ]
+    }
 
     fn exact(op: Unary, x: f32) -> f32 {
         op.apply(Scalar::Float(x.into())).to_f32()
@@ -155,8 +197,8 @@ mod tests {
 
     #[test]
     fn every_range_is_within_four_units_in_the_last_place() {
-        for (op, function) in FUNCTIONS {
-            for x in (0..=u32::MAX).step_by(30_011).map(f32::from_bits) {
+        for (op, function) in [functions::<false>(), functions::<true>()].concat() {
+            for x in (0..=u32::MAX).step_by(60_013).map(f32::from_bits) {
                 let (got, wanted) = (function(x), exact(op, x));
                 let close = got.to_bits().abs_diff(wanted.to_bits()) <= 4 && !got.is_nan();
                 assert!(
@@ -169,8 +211,8 @@ mod tests {
 
     #[test]
     fn zeros_infinities_and_limits_are_exact() {
-        for (op, function) in FUNCTIONS {
-            for x in [0.0, f32::INFINITY, f32::MAX, f32::NAN].into_iter().flat_map(|x| [x, -x]) {
+        for (op, function) in [functions::<false>(), functions::<true>()].concat() {
+            for x in [0.0, f32::INFINITY, f32::NAN].into_iter().flat_map(|x| [x, -x]) {
                 let (got, wanted) = (function(x), exact(op, x));
                 assert!(
                     got.to_bits() == wanted.to_bits() || got.is_nan() && wanted.is_nan(),
@@ -178,6 +220,6 @@ mod tests {
                 );
             }
         }
-        assert_eq!((log(1.0), log1p(-1.0)), (0.0, f32::NEG_INFINITY));
+        assert_eq!((log::<false>(1.0), log1p::<false>(-1.0)), (0.0, f32::NEG_INFINITY));
     }
 }

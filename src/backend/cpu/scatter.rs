@@ -41,6 +41,7 @@ pub(super) fn lower_add<T: Float>(lowering: &mut Lowering, step: &ScatterAdd) {
             };
             sums.fill(T::ZERO);
             errors.fill(T::ZERO);
+            let errors = &mut *errors;
             vectorised!(for (&index, values) in indices.iter().zip(values.chunks_exact(inner)) {
                 let Some(row) = usize::try_from(index).ok().filter(|row| rows.contains(row)) else {
                     continue;
@@ -69,9 +70,9 @@ fn add_compensated<T: Float>(sum: &mut T, error: &mut T, value: T) {
     *sum = next;
 }
 
-/// Neighbouring windows often have one winner. Taking planes in turn keeps such sums from waiting
-/// on each other.
-const INTERLEAVED_PLANES: usize = 4;
+/// Neighbouring windows often have one winner, so each load of a sum must wait for the stores before
+/// it. This many planes share each wait.
+const INTERLEAVED_PLANES: usize = 8;
 
 pub(super) fn lower_unpool<T: Float>(lowering: &mut Lowering, step: &Unpool) {
     let Unpool { planes, windows, values, indices, result } = *step;
@@ -108,19 +109,25 @@ fn unpool<T: Float, const N: usize>(
     input: usize,
     output: usize,
 ) -> usize {
-    sums[..N * input].fill(T::ZERO);
-    let mut sums = sums.chunks_exact_mut(input);
-    let mut planes: [_; N] = std::array::from_fn(|plane| {
-        let sums = sums.next().expect("there are `N` planes");
-        (&indices[plane * output..][..output], &values[plane * output..][..output], sums)
-    });
+    let (indices, values, sums) =
+        (&indices[..N * output], &values[..N * output], &mut sums[..N * input]);
+    sums.fill(T::ZERO);
+    let mut discarded = T::ZERO;
+    let (sums, discarded) = (sums.as_mut_ptr(), &raw mut discarded);
     for position in 0..output {
-        for (indices, values, sums) in &mut planes {
-            // The index of an empty window, -1, is out of range.
-            if let Some(sum) = sums.get_mut(indices[position] as usize) {
-                *sum += values[position];
+        let mut updates = [(discarded, T::ZERO); N];
+        for (plane, update) in updates.iter_mut().enumerate() {
+            // SAFETY: the slices were cut to `N` planes, and the index is tested.
+            unsafe {
+                let at = plane * output + position;
+                // The index of an empty window, -1, is out of range.
+                let index = *indices.get_unchecked(at) as usize;
+                let sum = if index < input { sums.add(plane * input + index) } else { discarded };
+                *update = (sum, *sum + *values.get_unchecked(at));
             }
         }
+        // SAFETY: each pointer was just read.
+        updates.into_iter().for_each(|(sum, total)| unsafe { *sum = total });
     }
     N
 }

@@ -4,6 +4,7 @@ use std::ops::{Add, AddAssign, Mul, Sub};
 
 use bytemuck::Pod;
 
+use super::memory::CACHE_LINE;
 use super::product::Microkernel;
 use crate::array::Element;
 
@@ -49,15 +50,21 @@ pub(super) fn has_avx2() -> bool {
     is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
 }
 
+/// Whether `mul_add` is one instruction inside [`vectorised`].
+pub(super) fn has_fma() -> bool {
+    cfg!(target_arch = "aarch64") || InstructionSet::best() > InstructionSet::Baseline
+}
+
 /// Evaluates the expression as compiled for AVX2, where the processor has it.
 ///
 /// Only code that is inlined into the expression is compiled again, hence `#[inline(always)]` on
-/// the loops that it calls.
+/// the loops that it calls. Variables are moved in: one behind a reference could be changed by any
+/// store, for all the compiler knows, and the loop would not vectorise.
 macro_rules! vectorised {
     ($body:expr) => {
         $crate::backend::cpu::simd::dispatch(
             #[inline(always)]
-            || $body,
+            move || $body,
         )
     };
 }
@@ -75,6 +82,70 @@ pub(super) fn dispatch<R>(body: impl FnOnce() -> R) -> R {
         return unsafe { with_avx2(body) };
     }
     body()
+}
+
+/// The length of the arrays that stand for vectors in portable code.
+pub(super) const LANES: usize = 8;
+
+#[inline(always)]
+pub(super) fn lanewise<T: Copy, const N: usize>(
+    mut a: [T; N],
+    b: [T; N],
+    combine: impl Fn(T, T) -> T,
+) -> [T; N] {
+    for lane in 0..N {
+        a[lane] = combine(a[lane], b[lane]);
+    }
+    a
+}
+
+/// Combines all the lanes of `count` vectors, which must be at least one.
+#[inline(always)]
+pub(super) fn fold_vectors<T: Copy>(
+    count: usize,
+    vector: impl Fn(usize) -> [T; LANES],
+    combine: impl Fn(T, T) -> T + Copy,
+) -> T {
+    let (mut lanes, mut next) = (vector(0), 1);
+    if count >= 4 {
+        // Four totals hide the latency of each step.
+        let mut totals = [lanes, vector(1), vector(2), vector(3)];
+        for four in 1..count / 4 {
+            for index in 0..4 {
+                totals[index] = lanewise(totals[index], vector(4 * four + index), combine);
+            }
+        }
+        let [a, b, c, d] = totals;
+        lanes = lanewise(lanewise(a, b, combine), lanewise(c, d, combine), combine);
+        next = count / 4 * 4;
+    }
+    for index in next..count {
+        lanes = lanewise(lanes, vector(index), combine);
+    }
+    // Were this visible, the compiler would lay out the loops above to suit it, in narrow pieces.
+    let lanes = std::hint::black_box(lanes);
+    let pair = |lane: usize| combine(lanes[lane], lanes[lane + 4]);
+    combine(combine(pair(0), pair(2)), combine(pair(1), pair(3)))
+}
+
+/// Hints that the cache line at `address`, which need not be valid, will soon be used.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub(super) fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+    }
+}
+
+/// As [`prefetch`], for `len` consecutive elements.
+#[inline(always)]
+pub(super) fn prefetch_run<T>(start: *const T, len: usize) {
+    let skew = start.addr() % CACHE_LINE;
+    for line in 0..(skew + len * size_of::<T>()).div_ceil(CACHE_LINE) {
+        prefetch(start.wrapping_byte_add(line * CACHE_LINE));
+    }
 }
 
 /// `f32` or `f64`.

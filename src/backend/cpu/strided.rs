@@ -192,9 +192,10 @@ unsafe fn copy_points<T: Copy>(from: *const T, to: *mut T, outer: Axis, inner: A
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
+    use std::array::from_fn;
 
     use super::super::simd::has_avx2;
-    use super::Axis;
+    use super::{Axis, cover};
 
     /// Needs `outer.from` and `inner.to` to be 1, and both extents to be at least 4.
     pub unsafe fn transpose(from: *const f32, to: *mut f32, outer: Axis, inner: Axis) {
@@ -231,12 +232,20 @@ mod x86 {
     /// Blocks of 8 by 4. Loading half a vector at a time does the work of the shuffles across halves.
     #[target_feature(enable = "avx2")]
     unsafe fn transpose_wide(from: *const f32, to: *mut f32, outer: Axis, inner: Axis) {
-        for column in starts(inner.extent, 8) {
-            for row in starts(outer.extent, 4) {
-                // SAFETY: the block lies inside the plane.
-                unsafe {
-                    let line = |index| from.offset((column + index) * inner.from + row);
-                    let load = |index| _mm256_loadu2_m128(line(index + 4), line(index));
+        cover::<8>(inner.extent, |column| {
+            let (from, to) =
+                (from.wrapping_offset(column as isize * inner.from), to.wrapping_add(column));
+            let sources: [_; 8] =
+                from_fn(|index| from.wrapping_offset(index as isize * inner.from));
+            let targets: [_; 4] = from_fn(|index| to.wrapping_offset(index as isize * outer.to));
+            // SAFETY: the block lies inside the plane.
+            cover::<4>(
+                outer.extent,
+                #[inline(always)]
+                |row| unsafe {
+                    let load = |index: usize| {
+                        _mm256_loadu2_m128(sources[index + 4].add(row), sources[index].add(row))
+                    };
                     let (a, b, c, d) = (load(0), load(1), load(2), load(3));
                     let lines = shuffle!(
                         _mm256_unpacklo_ps,
@@ -247,12 +256,12 @@ mod x86 {
                         c,
                         d
                     );
-                    for (row, line) in (row..).zip(lines) {
-                        _mm256_storeu_ps(to.offset(row * outer.to + column), line);
+                    for (target, line) in targets.into_iter().zip(lines) {
+                        _mm256_storeu_ps(target.offset(row as isize * outer.to), line);
                     }
-                }
-            }
-        }
+                },
+            );
+        });
     }
 
     unsafe fn transpose_narrow(from: *const f32, to: *mut f32, outer: Axis, inner: Axis) {

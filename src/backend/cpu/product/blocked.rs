@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use super::super::memory::{carve, carved_bytes};
-use super::super::pool::{Job, Work, blocks, coordinates, even_size, part};
+use super::super::pool::{Job, Work, block, blocks, coordinates, even_size, part};
 use super::super::schedule::Lowering;
-use super::super::simd::Float;
+use super::super::simd::{Float, prefetch_run};
+use super::super::strided::{self, Axis};
 use super::{Microkernel, Panels, Product, ROWS, offsets, operands, strides};
 use crate::plan::Gemm;
 
@@ -16,6 +17,9 @@ const BLOCK_ROW_BYTES: usize = 1024;
 /// Rows of a transposed `a` are packed this many at a time: whole tiles, and whole cache lines.
 const STRIP: usize = 8 * ROWS;
 
+/// A shallower symmetric product is quicker to compute whole than to mirror.
+const LEAST_SYMMETRIC_DEPTH: usize = 32;
+
 /// An item is a rectangle of one result. It packs its own blocks of `b`, so threads never wait.
 struct Blocked<T> {
     gemm: Gemm,
@@ -25,6 +29,8 @@ struct Blocked<T> {
     grid: [usize; 3],
     /// Whether `a` is copied before use. Rows that are contiguous are read where they lie.
     packs_a: bool,
+    /// Whether only the panels on and above the diagonal are computed.
+    symmetric: bool,
     a_rows: Vec<usize>,
     a_depths: Vec<usize>,
     c_rows: Vec<usize>,
@@ -45,6 +51,7 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, gemm: &Gemm, kernel: Micr
     } else {
         (offsets(STRIP, row_stride), offsets(panels.depth, depth_stride))
     };
+    let symmetric = is_gram(gemm) && n > panels.width && k >= LEAST_SYMMETRIC_DEPTH;
     let scratch = [if packs_a { STRIP * panels.depth } else { 0 }, panels.len(columns)];
     let work = Work {
         items: grid.iter().product(),
@@ -52,9 +59,45 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, gemm: &Gemm, kernel: Micr
         scratch_bytes: carved_bytes::<T>(&scratch),
     };
     let (gemm, c_rows) = (gemm.clone(), offsets(STRIP, gemm.c.leading));
-    let blocked =
-        Blocked { gemm, kernel, panels, grid, packs_a, a_rows, a_depths, c_rows, scratch };
+    let blocked = Blocked {
+        gemm,
+        kernel,
+        panels,
+        grid,
+        packs_a,
+        symmetric,
+        a_rows,
+        a_depths,
+        c_rows,
+        scratch,
+    };
+    let mirror = symmetric.then(|| blocked.gemm.clone());
     lowering.push(work, move |job| blocked.run(job));
+    if let Some(gemm) = mirror {
+        lower_mirror::<T>(lowering, gemm, panels.width);
+    }
+}
+
+/// Whether `b` is the transpose of `a`, as it is in the norms of per-example gradients.
+fn is_gram(Gemm { m, n, a, b, .. }: &Gemm) -> bool {
+    (m, a.start, a.leading, &a.batch_strides) == (n, b.start, b.leading, &b.batch_strides)
+        && a.transposed != b.transposed
+}
+
+/// Fills in what lies left of the diagonal's blocks of `width`, from what lies above them.
+fn lower_mirror<T: Float>(lowering: &mut Lowering, gemm: Gemm, width: usize) {
+    let grid = [gemm.batch.iter().product(), gemm.n.div_ceil(width)];
+    let work = Work { items: grid[0] * grid[1], cycles: gemm.n * width / 2, scratch_bytes: 0 };
+    lowering.push(work, move |job: Job| {
+        for item in job.items {
+            let [matrix, index] = coordinates(item, grid);
+            let [.., c] = operands::<T>(&gemm, matrix, job.memory);
+            let (rows, leading) = (block(gemm.n, width, index), gemm.c.leading);
+            let axes = [Axis::new(rows.len(), 1, leading), Axis::new(rows.start, leading, 1)];
+            // SAFETY: items read only above the diagonal, and each writes its own rows below it.
+            unsafe { strided::copy(c.add(rows.start), c.add(rows.start * leading), &axes) };
+        }
+    });
 }
 
 /// Cuts each result into rectangles, until they fit the cache and can be shared out evenly.
@@ -95,8 +138,11 @@ impl<T: Float> Blocked<T> {
         for item in job.items {
             let [matrix, across, down] = coordinates(item, self.grid);
             let [a, b, c] = operands::<T>(&self.gemm, matrix, job.memory);
-            let rows = part_in_units(m, ROWS, self.grid[2], down);
+            let mut rows = part_in_units(m, ROWS, self.grid[2], down);
             let columns = part_in_units(n, self.panels.width, self.grid[1], across);
+            if self.symmetric {
+                rows.end = rows.end.min(columns.end);
+            }
             for depths in blocks(k, self.panels.depth) {
                 let b = b.wrapping_add(depths.start * b_depth + columns.start * b_column);
                 let (down, across) = ((depths.len(), b_depth), (columns.len(), b_column));
@@ -110,19 +156,23 @@ impl<T: Float> Blocked<T> {
                         unsafe { self.pack_strip(a, strip.len(), depths.len(), packed_a) };
                         a = packed_a.as_mut_ptr();
                     }
-                    let product = Product {
-                        a,
-                        a_rows: &self.a_rows[..strip.len()],
-                        a_depths: &self.a_depths[..depths.len()],
-                        b: packed_b.as_ptr(),
-                        panels: self.panels,
-                        columns: columns.len(),
-                        c: c.wrapping_add(row * self.gemm.c.leading + columns.start),
-                        c_rows: &self.c_rows,
-                        accumulate: depths.start > 0,
-                    };
-                    // SAFETY: the tables match the operands, and only this item has this part of `c`.
-                    unsafe { self.kernel.multiply(&product) };
+                    for tiles in blocks(strip.len(), if self.symmetric { ROWS } else { STRIP }) {
+                        let first = if self.symmetric { row + tiles.start } else { 0 };
+                        let first = columns.start.max(first - first % self.panels.width);
+                        let product = Product {
+                            a,
+                            a_rows: &self.a_rows[tiles.clone()],
+                            a_depths: &self.a_depths[..depths.len()],
+                            b: packed_b[self.panels.len(first - columns.start)..].as_ptr(),
+                            panels: self.panels,
+                            columns: columns.end - first,
+                            c: c.wrapping_add(row * self.gemm.c.leading + first),
+                            c_rows: &self.c_rows[tiles],
+                            accumulate: depths.start > 0,
+                        };
+                        // SAFETY: the tables match the operands, and only this item has this part of `c`.
+                        unsafe { self.kernel.multiply(&product) };
+                    }
                 }
             }
         }
@@ -136,6 +186,7 @@ impl<T: Float> Blocked<T> {
     unsafe fn pack_strip(&self, a: *const T, rows: usize, depth: usize, packed: &mut [T]) {
         let (packed, _) = packed.as_chunks_mut::<ROWS>();
         for p in 0..depth {
+            prefetch_run(a.wrapping_add((p + 16) * self.gemm.a.leading), rows);
             // SAFETY: this is one column of the strip.
             let column =
                 unsafe { std::slice::from_raw_parts(a.add(p * self.gemm.a.leading), rows) };

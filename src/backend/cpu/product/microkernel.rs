@@ -5,7 +5,11 @@
 //! tables, that reads the patches of an image where they lie. The right operand is packed into
 //! panels as wide as a few vectors, and a tile of [`ROWS`] by one panel is summed in registers.
 
-use super::super::simd::{Float, InstructionSet};
+use std::array::from_fn;
+use std::slice;
+
+use super::super::memory::CACHE_LINE;
+use super::super::simd::{Float, InstructionSet, prefetch, vectorised};
 use super::super::strided::{self, Axis};
 use super::vector::{self, Vector};
 
@@ -62,8 +66,9 @@ impl Panels {
         unsafe {
             match whole {
                 0 => {}
-                // In the order of the source, which is the side that is not in the cache.
-                _ if column_stride == 1 => strided::copy(from, to, &[down, panels, across(width)]),
+                _ if column_stride == 1 && (width * size_of::<T>()).is_multiple_of(CACHE_LINE) => {
+                    vectorised!(self.pack_rows(from, to, depth, depth_stride, whole));
+                }
                 _ => strided::copy(from, to, &[panels, down, across(width)]),
             }
             if rest > 0 {
@@ -72,6 +77,36 @@ impl Panels {
                 // The spare lanes are never stored, but stale subnormals in them would be slow.
                 to.write_bytes(0, depth * width);
                 strided::copy(from, to, &[down, across(rest)]);
+            }
+        }
+    }
+
+    /// Packs whole panels, of whole cache lines, from contiguous rows.
+    #[inline(always)]
+    unsafe fn pack_rows<T>(
+        self,
+        from: *const T,
+        to: *mut T,
+        depth: usize,
+        stride: usize,
+        panels: usize,
+    ) {
+        type Line = [u8; CACHE_LINE];
+        let lines = self.width * size_of::<T>() / CACHE_LINE;
+        for p in 0..depth {
+            for line in 0..lines {
+                for panel in 0..panels {
+                    let from = from
+                        .wrapping_add(p * stride)
+                        .cast::<Line>()
+                        .wrapping_add(panel * lines + line);
+                    // The rows are too short for the processor to see what is coming.
+                    prefetch(from.wrapping_byte_add(4 * stride * size_of::<T>()));
+                    // SAFETY: the caller vouches for the rows and the panels.
+                    unsafe {
+                        *to.cast::<Line>().add((panel * self.depth + p) * lines + line) = *from
+                    };
+                }
             }
         }
     }
@@ -198,8 +233,8 @@ impl<T: Float> Tile<T> {
         // SAFETY: only the tile's elements of `a` and `c` are touched, and `N` vectors of each row of `b`.
         unsafe {
             for c in self.c {
-                vector::prefetch(c.wrapping_add(column));
-                vector::prefetch(c.wrapping_add(column + N * V::LANES - 1));
+                prefetch(c.wrapping_add(column));
+                prefetch(c.wrapping_add(column + N * V::LANES - 1));
             }
             let zero = V::splat(T::ZERO);
             let mut sums = [[zero; N]; ROWS];
@@ -244,12 +279,23 @@ impl<T: Float> Tile<T> {
         column: usize,
     ) {
         for (row, c) in self.c[..self.rows].iter().enumerate() {
-            for offset in 0..self.columns {
-                // SAFETY: this is an element of the tile.
-                unsafe {
-                    let (c, sum) = (c.add(column + offset), *sums.add(row * pitch + offset));
-                    *c = if product.accumulate { *c + sum } else { sum };
-                }
+            // SAFETY: these are a row of the tile, and its sums.
+            let (c, sums) = unsafe {
+                (
+                    slice::from_raw_parts_mut(c.add(column), self.columns),
+                    slice::from_raw_parts(sums.add(row * pitch), self.columns),
+                )
+            };
+            let (fours, rest) = c.as_chunks_mut::<4>();
+            let (four_sums, rest_sums) = sums.as_chunks::<4>();
+            if product.accumulate {
+                fours
+                    .iter_mut()
+                    .zip(four_sums)
+                    .for_each(|(c, sums)| *c = from_fn(|lane| c[lane] + sums[lane]));
+                rest.iter_mut().zip(rest_sums).for_each(|(c, &sum)| *c += sum);
+            } else {
+                c.copy_from_slice(sums);
             }
         }
     }

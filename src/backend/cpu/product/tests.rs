@@ -99,6 +99,27 @@ fn deep_products_are_summed_in_parts() {
 }
 
 #[test]
+fn gram_matrices_are_mirrored() {
+    for (n, k, transposed) in
+        [(16, 32, false), (17, 31, true), (17, 32, true), (70, 260, false), (270, 33, true)]
+    {
+        let (values, mut case) = (Random(4).integers(2 * n * k), Case::default());
+        let (start, leading) = (case.input(DType::F32, &values), if transposed { n } else { k });
+        let a = Matrix { start, transposed, leading, batch_strides: vec![n * k] };
+        let b = Matrix { transposed: !transposed, ..a.clone() };
+        let start = case.output(DType::F32, 2 * n * n);
+        let c = Matrix { start, transposed: false, leading: n, batch_strides: vec![n * n] };
+        let entry = |point: usize| {
+            let (at, i, j) = (position(&a, &[2], point / (n * n)), point / n % n, point % n);
+            (0..k).map(|p| values[at(i, p)] * values[at(j, p)]).sum()
+        };
+        let wanted: Vec<f64> = (0..2 * n * n).map(entry).collect();
+        case.steps.push(Step::Gemm(Gemm { batch: vec![2], m: n, n, k, a, b, c, precise: true }));
+        assert_holds(&case.run()[0], &wanted, &case.steps);
+    }
+}
+
+#[test]
 fn long_sums_stay_accurate() {
     let (k, mut case) = (200_000, Case::default());
     let matrix =

@@ -5,7 +5,7 @@ use std::slice;
 use super::super::memory::{carve, carved_bytes};
 use super::super::pool::{Job, Work, block, blocks, coordinates, even_size};
 use super::super::schedule::Lowering;
-use super::super::simd::{Float, vectorised};
+use super::super::simd::{Float, LANES, fold_vectors, lanewise, vectorised};
 use super::super::strided::{self, Axis};
 use super::{operands, strides};
 use crate::plan::Gemm;
@@ -51,13 +51,14 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, gemm: &Gemm) {
                         vector = gathered.as_mut_ptr();
                     }
                     let vector = slice::from_raw_parts(vector, depths.len());
-                    let run = |offset, len| slice::from_raw_parts(matrix.add(offset), len);
+                    let run = move |offset, len| slice::from_raw_parts(matrix.add(offset), len);
+                    let (sums, width) = (&mut *sums, lines.len());
                     if by_dots {
                         vectorised!(for (line, sum) in sums.iter_mut().enumerate() {
                             *sum = dot(vector, run(line * line_stride, vector.len()));
                         });
                     } else {
-                        vectorised!(combine(sums, vector, |p| run(p * depth_stride, lines.len())));
+                        vectorised!(combine(sums, vector, |p| run(p * depth_stride, width)));
                     }
                 }
                 totals.iter_mut().zip(&*sums).for_each(|(total, &sum)| *total += sum);
@@ -71,18 +72,11 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, gemm: &Gemm) {
 
 #[inline(always)]
 fn dot<T: Float>(a: &[T], b: &[T]) -> T {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<32>(), b.as_chunks::<32>());
+    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
     let mut total = T::ZERO;
     if !a.is_empty() {
-        let mut lanes = [T::ZERO; 32];
-        for (a, b) in a.iter().zip(b) {
-            for lane in 0..32 {
-                lanes[lane] += a[lane] * b[lane];
-            }
-        }
-        for lane in 0..8 {
-            total += (lanes[lane] + lanes[lane + 8]) + (lanes[lane + 16] + lanes[lane + 24]);
-        }
+        let product = |index: usize| lanewise(a[index], b[index], T::mul);
+        total = fold_vectors(a.len().min(b.len()), product, T::add);
     }
     a_rest.iter().zip(b_rest).fold(total, |total, (&a, &b)| total + a * b)
 }

@@ -109,14 +109,3 @@ mod target {
             |a: Self, b: Self, c: Self| from_fn(|i| a[i] * b[i] + c[i]);
     }
 }
-
-/// Hints that the cache line at `address`, which need not be valid, will soon be used.
-#[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-pub(super) fn prefetch<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
-    }
-}

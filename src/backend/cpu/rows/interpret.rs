@@ -252,10 +252,7 @@ impl<'a> Interpreter<'a> {
             if inner.to == 1 {
                 // SAFETY: this is a contiguous run of the result.
                 let run = unsafe { slice::from_raw_parts_mut(start, inner.extent) };
-                let (mut next, step) = (first as i64, inner.from as i64);
-                vectorised!(for element in run {
-                    (*element, next) = (next, next + step);
-                });
+                vectorised!(count_from(first as i64, inner.from as i64, run));
             } else {
                 for index in 0..inner.extent as isize {
                     // SAFETY: this is an element of the result.
@@ -336,5 +333,12 @@ impl<'a> Interpreter<'a> {
             // SAFETY: these totals belong to this segment and tile alone.
             unsafe { kernel(&fold) };
         }
+    }
+}
+
+#[inline(always)]
+fn count_from(mut next: i64, step: i64, run: &mut [i64]) {
+    for element in run {
+        (*element, next) = (next, next + step);
     }
 }

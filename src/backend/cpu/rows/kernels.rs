@@ -5,7 +5,7 @@ use std::slice;
 use half::{bf16, f16};
 
 use super::super::math;
-use super::super::simd::vectorised;
+use super::super::simd::{has_fma, vectorised};
 use crate::array::DType;
 use crate::primitive::{Binary, Compare, Unary};
 
@@ -50,6 +50,21 @@ impl Run {
         // SAFETY: the caller vouches for the run.
         let (result, a) = unsafe { (self.result(), self.operand(0)) };
         vectorised!(map(result, a, function));
+    }
+
+    /// Maps with `near`, and then redoes with `far` any angle that was too large for it.
+    #[inline(always)]
+    unsafe fn map_angles(&self, (near, far): (impl Fn(f32) -> f32, impl Fn(f32) -> f32)) {
+        // SAFETY: the caller vouches for the run.
+        let (result, angles) = unsafe {
+            self.map(near);
+            (self.result::<f32>(), self.operand::<f32>(0))
+        };
+        let is_far = |angle: &f32| angle.abs() > math::LARGEST_ANGLE;
+        if angles.iter().fold(false, |any, angle| any | is_far(angle)) {
+            let pairs = result.iter_mut().zip(angles).filter(|(_, angle)| is_far(angle));
+            pairs.for_each(|(result, &angle)| *result = far(angle));
+        }
     }
 
     /// For functions that call a library, and so gain nothing from being compiled again.
@@ -120,27 +135,44 @@ fn zip<A: Copy, B: Copy, R>(result: &mut [R], a: &[A], b: &[B], function: impl F
 /// The greater, or NaN if either is.
 #[inline(always)]
 #[expect(clippy::eq_op, reason = "the test for NaN that integers also have")]
-pub(super) fn max<T: PartialOrd>(a: T, b: T) -> T {
-    if (a > b) | (a != a) { a } else { b }
+pub(super) fn max<T: Copy + PartialOrd>(a: T, b: T) -> T {
+    let greater = if a > b { a } else { b };
+    if a != a { a } else { greater }
 }
 
 /// The lesser, or NaN if either is.
 #[inline(always)]
 #[expect(clippy::eq_op, reason = "the test for NaN that integers also have")]
-pub(super) fn min<T: PartialOrd>(a: T, b: T) -> T {
-    if (a < b) | (a != a) { a } else { b }
+pub(super) fn min<T: Copy + PartialOrd>(a: T, b: T) -> T {
+    let lesser = if a < b { a } else { b };
+    if a != a { a } else { lesser }
 }
 
 pub(super) fn unary(op: Unary, dtype: DType) -> Kernel {
     macro_rules! float {
-        ($single:expr, $double:expr) => {
-            if dtype == DType::F32 { kernel!(map, $single) } else { kernel!(each, $double) }
-        };
         (|$x:ident| $body:expr) => {
             if dtype == DType::F32 {
                 kernel!(map, |$x: f32| $body)
             } else {
                 kernel!(map, |$x: f64| $body)
+            }
+        };
+    }
+    macro_rules! elementary {
+        ($single:ident, $double:expr) => {
+            match dtype {
+                DType::F32 if has_fma() => kernel!(map, math::$single::<true>),
+                DType::F32 => kernel!(each, math::$single::<false>),
+                _ => kernel!(each, $double),
+            }
+        };
+    }
+    macro_rules! periodic {
+        ($name:ident) => {
+            match dtype {
+                DType::F32 if has_fma() => kernel!(map_angles, (math::$name::<true>, f32::$name)),
+                DType::F32 => kernel!(each, f32::$name),
+                _ => kernel!(each, f64::$name),
             }
         };
     }
@@ -156,15 +188,15 @@ pub(super) fn unary(op: Unary, dtype: DType) -> Kernel {
         (Unary::Ceil, _) => float!(|x| x.ceil()),
         (Unary::Round, _) => float!(|x| x.round_ties_even()),
         (Unary::Sqrt, _) => float!(|x| x.sqrt()),
-        (Unary::Exp, _) => float!(math::exp, f64::exp),
-        (Unary::Expm1, _) => float!(math::expm1, f64::exp_m1),
-        (Unary::Log, _) => float!(math::log, f64::ln),
-        (Unary::Log1p, _) => float!(math::log1p, f64::ln_1p),
-        (Unary::Sin, _) => float!(f32::sin, f64::sin),
-        (Unary::Cos, _) => float!(f32::cos, f64::cos),
-        (Unary::Tanh, _) => float!(math::tanh, f64::tanh),
-        (Unary::Sigmoid, _) => float!(math::sigmoid, |x: f64| 1.0 / (1.0 + (-x).exp())),
-        (Unary::Erf, _) => float!(math::erf, libm::erf),
+        (Unary::Exp, _) => elementary!(exp, f64::exp),
+        (Unary::Expm1, _) => elementary!(expm1, f64::exp_m1),
+        (Unary::Log, _) => elementary!(log, f64::ln),
+        (Unary::Log1p, _) => elementary!(log1p, f64::ln_1p),
+        (Unary::Sin, _) => periodic!(sin),
+        (Unary::Cos, _) => periodic!(cos),
+        (Unary::Tanh, _) => elementary!(tanh, f64::tanh),
+        (Unary::Sigmoid, _) => elementary!(sigmoid, |x: f64| 1.0 / (1.0 + (-x).exp())),
+        (Unary::Erf, _) => elementary!(erf, libm::erf),
     }
 }
 

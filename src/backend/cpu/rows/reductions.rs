@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use super::super::simd::vectorised;
+use super::super::simd::{LANES, fold_vectors, lanewise, vectorised};
 use super::kernels::{max, min};
 use crate::array::DType;
 use crate::primitive::Reduction;
@@ -59,25 +59,25 @@ const LONGEST: usize = 4096;
 impl Fold {
     #[inline(always)]
     unsafe fn run<T: Copy>(&self, combine: impl Fn(T, T) -> T + Copy) {
+        let Self { pitch, height, width, .. } = *self;
         let (from, to) = (self.from.cast::<T>(), self.to.cast::<T>());
         // SAFETY: the caller vouches for each row and each result.
         unsafe {
-            let row = |index: usize| {
-                slice::from_raw_parts(from.offset(index as isize * self.pitch), self.width)
+            let row = move |index: usize| {
+                slice::from_raw_parts(from.offset(index as isize * pitch), width)
             };
             match self.direction {
-                Direction::Along { pitch } if self.width > LONGEST => {
-                    for index in 0..self.height {
+                Direction::Along { pitch } if width > LONGEST => {
+                    for index in 0..height {
                         *to.offset(index as isize * pitch) = pairwise(row(index), combine);
                     }
                 }
-                Direction::Along { pitch } => vectorised!(for index in 0..self.height {
+                Direction::Along { pitch } => vectorised!(for index in 0..height {
                     *to.offset(index as isize * pitch) = along(row(index), combine);
                 }),
                 Direction::Down { accumulate } => vectorised!({
-                    let mut down =
-                        Down { row, height: self.height, accumulate, combine, column: 0 };
-                    let results = slice::from_raw_parts_mut(to, self.width);
+                    let mut down = Down { row, height, accumulate, combine, column: 0 };
+                    let results = slice::from_raw_parts_mut(to, width);
                     down.strips::<T, 32>(results);
                     down.strips::<T, 4>(results);
                     down.strips::<T, 1>(results);
@@ -98,48 +98,12 @@ fn pairwise<T: Copy>(row: &[T], combine: impl Fn(T, T) -> T + Copy) -> T {
 }
 
 #[inline(always)]
-fn merge<T: Copy, const N: usize>(
-    totals: &mut [T; N],
-    terms: &[T; N],
-    combine: impl Fn(T, T) -> T,
-) {
-    for lane in 0..N {
-        totals[lane] = combine(totals[lane], terms[lane]);
-    }
-}
-
-#[inline(always)]
 fn along<T: Copy>(row: &[T], combine: impl Fn(T, T) -> T + Copy) -> T {
-    let (vectors, rest) = row.as_chunks::<8>();
-    let (mut lanes, vectors) = match vectors.as_chunks::<4>() {
-        // Four totals hide the latency of each step.
-        ([first, fours @ ..], vectors) => {
-            let [mut a, mut b, mut c, mut d] = *first;
-            for four in fours {
-                merge(&mut a, &four[0], combine);
-                merge(&mut b, &four[1], combine);
-                merge(&mut c, &four[2], combine);
-                merge(&mut d, &four[3], combine);
-            }
-            merge(&mut a, &b, combine);
-            merge(&mut c, &d, combine);
-            merge(&mut a, &c, combine);
-            (a, vectors)
-        }
-        ([], [first, vectors @ ..]) => (*first, vectors),
-        ([], []) => return rest[1..].iter().fold(rest[0], |total, &x| combine(total, x)),
+    let (total, rest) = match row.as_chunks::<LANES>() {
+        ([], _) => (row[0], &row[1..]),
+        (vectors, rest) => (fold_vectors(vectors.len(), |index| vectors[index], combine), rest),
     };
-    for vector in vectors {
-        merge(&mut lanes, vector, combine);
-    }
-    let total = across(&lanes, combine);
     rest.iter().fold(total, |total, &x| combine(total, x))
-}
-
-#[inline(always)]
-fn across<T: Copy>(lanes: &[T; 8], combine: impl Fn(T, T) -> T) -> T {
-    let pair = |lane: usize| combine(lanes[lane], lanes[lane + 4]);
-    combine(combine(pair(0), pair(2)), combine(pair(1), pair(3)))
 }
 
 /// Reduces columns from left to right, in strips narrow enough to stay in registers.
@@ -162,10 +126,10 @@ impl<Row, Combine> Down<Row, Combine> {
             let strip = |row| &(self.row)(row)[self.column..].as_chunks::<N>().0[0];
             let mut totals = *strip(0);
             for row in 1..self.height {
-                merge(&mut totals, strip(row), self.combine);
+                totals = lanewise(totals, *strip(row), self.combine);
             }
             if self.accumulate {
-                merge(&mut totals, result, self.combine);
+                totals = lanewise(totals, *result, self.combine);
             }
             *result = totals;
             self.column += N;

@@ -4,9 +4,9 @@ use super::super::memory::{Memory, carve, carved_bytes};
 use super::super::pool::{Job, Work};
 use super::super::rows::{self, Strided};
 use super::super::schedule::Lowering;
-use super::super::simd::{Float, vectorised};
+use super::super::simd::{Float, LANES, vectorised};
 use super::bands::Bands;
-use super::lanes::{BAND, LANES, Piece, Planes};
+use super::lanes::{BAND, Piece, Planes};
 use crate::plan::{Conv, Region};
 use crate::primitive::{ConvPass, Reduction};
 
@@ -64,19 +64,19 @@ impl Depthwise {
                 ConvPass::Forward => {
                     self.read_weights(piece, memory, weights);
                     piece.read_inputs(memory, *input, frame);
-                    vectorised!(correlate(outputs, frame, positions, taps, weights));
+                    correlate(outputs, frame, positions, taps, weights);
                     piece.write_outputs(memory, *output, outputs);
                 }
                 ConvPass::InputGradient => {
                     self.read_weights(piece, memory, weights);
                     piece.read_outputs(memory, *output, outputs);
-                    vectorised!(spread(frame, outputs, positions, taps, weights));
+                    spread(frame, outputs, positions, taps, weights);
                     piece.write_inputs(memory, *input, frame);
                 }
                 ConvPass::WeightGradient => {
                     piece.read_inputs(memory, *input, frame);
                     piece.read_outputs(memory, *output, outputs);
-                    vectorised!(correlate(weights, frame, taps, positions, outputs));
+                    correlate(weights, frame, taps, positions, outputs);
                     for (lane, plane) in piece.planes.clone().enumerate() {
                         let first = (piece.band_index * self.planes.count + plane) * taps.len();
                         let gradient = memory.write::<T>(self.weight, first..first + taps.len());
@@ -114,7 +114,6 @@ fn add_product<T: Float>(sum: &mut [T; LANES], a: [T; LANES], b: [T; LANES]) {
 }
 
 /// `results[i]` becomes the sum over `j` of `frame[starts[i] + offsets[j]] * factors[j]`.
-#[inline(always)]
 fn correlate<T: Float>(
     results: &mut [[T; LANES]],
     frame: &[[T; LANES]],
@@ -124,7 +123,7 @@ fn correlate<T: Float>(
 ) {
     // Several sums at once share the loads of each factor, and hide the latency of each addition.
     const SUMS: usize = 4;
-    for (results, starts) in results.chunks_mut(SUMS).zip(starts.chunks(SUMS)) {
+    vectorised!(for (results, starts) in results.chunks_mut(SUMS).zip(starts.chunks(SUMS)) {
         let starts: [usize; SUMS] =
             std::array::from_fn(|index| starts[index.min(starts.len() - 1)]);
         let mut sums = [[T::ZERO; LANES]; SUMS];
@@ -134,11 +133,10 @@ fn correlate<T: Float>(
             }
         }
         results.iter_mut().zip(sums).for_each(|(result, sum)| *result = sum);
-    }
+    });
 }
 
 /// The transpose of [`correlate`].
-#[inline(always)]
 fn spread<T: Float>(
     frame: &mut [[T; LANES]],
     values: &[[T; LANES]],
@@ -147,9 +145,9 @@ fn spread<T: Float>(
     factors: &[[T; LANES]],
 ) {
     frame.fill([T::ZERO; LANES]);
-    for (&offset, &factor) in offsets.iter().zip(factors) {
+    vectorised!(for (&offset, &factor) in offsets.iter().zip(factors) {
         for (&start, &value) in starts.iter().zip(values) {
             add_product(&mut frame[start + offset], value, factor);
         }
-    }
+    });
 }

@@ -21,11 +21,19 @@ const POSITIONS: usize = 256;
 const STRIP: usize = 16 * ROWS;
 
 pub(super) fn lower<T: Float>(lowering: &mut Lowering, dense: Dense<T>) {
-    let panels = dense.kernel.panels(dense.taps * dense.outputs, dense.inputs);
-    let weights = pack_weights(lowering, &dense, panels);
+    // Too few channels to fill a vector are joined by those of the taps that lie next to them.
+    let [.., innermost] = dense.conv.windows;
+    let is_narrow = innermost.dilation == 1 && dense.kernel.whole_vectors(1) >= 2 * dense.inputs;
+    let joined = if is_narrow { innermost.taps } else { 1 };
+    let panels = dense.kernel.panels(dense.taps / joined * dense.outputs, joined * dense.inputs);
+    let weights = pack_weights(lowering, &dense, panels, joined);
 
     let bands = Bands::of_inputs(&dense.conv.windows, BAND);
-    let channels = Dense::<T>::channel_block(dense.inputs, panels.width);
+    let channels = if joined > 1 {
+        dense.inputs
+    } else {
+        Dense::<T>::channel_block(dense.inputs, panels.width)
+    };
     let images = dense.images_together(&bands, POSITIONS, bands.frame * channels);
     let positions = repeated(images, bands.frame, &bands.positions);
     let frame_rows: Vec<_> = positions.iter().map(|position| position * channels).collect();
@@ -42,7 +50,7 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, dense: Dense<T>) {
     let lens = [dense.outputs * pitch, images * bands.frame * channels];
     let work = Work {
         items: grid.iter().product(),
-        cycles: dense.kernel.cycles(positions.len(), panels.depth, channels),
+        cycles: dense.kernel.cycles(positions.len(), panels.depth, joined * channels),
         scratch_bytes: carved_bytes::<T>(&lens),
     };
     lowering.push(work, move |Job { items, memory, scratch }| {
@@ -66,9 +74,14 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, dense: Dense<T>) {
             }
 
             frames.fill(T::ZERO);
-            let first_panel = index * panels.len(dense.inputs) + panels.len(columns.start);
+            let first_panel = index * panels.len(joined * dense.inputs) + panels.len(columns.start);
+            let width = if joined > 1 {
+                joined * channels
+            } else {
+                dense.kernel.whole_vectors(columns.len())
+            };
             for strip in blocks(images.len() * band.outputs.len(), STRIP) {
-                for (tap, offset) in bands.taps.iter().enumerate() {
+                for (tap, offset) in bands.taps.iter().step_by(joined).enumerate() {
                     for depths in blocks(dense.outputs, even_size(dense.outputs, DEPTH)) {
                         let row = tap * dense.outputs + depths.start;
                         let product = Product {
@@ -77,7 +90,7 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, dense: Dense<T>) {
                             a_depths: &gradient_depths[depths],
                             b: memory.at(weights, first_panel + row * panels.width),
                             panels,
-                            columns: dense.kernel.whole_vectors(columns.len()),
+                            columns: width,
                             c: frames[offset * channels..].as_mut_ptr(),
                             c_rows: &frame_rows[strip.clone()],
                             accumulate: true,
@@ -99,30 +112,39 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, dense: Dense<T>) {
     });
 }
 
-/// Packs each filter's weights as `[tap and output channel, input channel]`.
-fn pack_weights<T: Float>(lowering: &mut Lowering, dense: &Dense<T>, panels: Panels) -> Region {
+/// Packs each filter's weights as `[run of taps and output channel, joined tap and input channel]`.
+fn pack_weights<T: Float>(
+    lowering: &mut Lowering,
+    dense: &Dense<T>,
+    panels: Panels,
+    joined: usize,
+) -> Region {
     let Dense { inputs, outputs, taps, .. } = *dense;
     let (weight, patch) = (dense.conv.weight, dense.patch());
-    let grid = [dense.filters(), inputs.div_ceil(panels.width)];
+    let grid = [dense.filters(), (joined * inputs).div_ceil(panels.width)];
     let (items, panel_len) = (grid[0] * grid[1], panels.len(panels.width));
     let packed = lowering.temporary(T::DTYPE, items * panel_len);
     lowering.push(Work { items, cycles: panel_len, scratch_bytes: 0 }, move |job: Job| {
         for item in job.items {
             let [filter, panel] = coordinates(item, grid);
-            let channels = block(inputs, panels.width, panel);
-            let from = job.memory.at::<T>(weight, filter * outputs * patch + channels.start * taps);
-            let axes = [
-                Axis::new(outputs, patch, panels.width),
-                Axis::new(taps, 1, outputs * panels.width),
-                Axis::new(channels.len(), taps, 1),
-            ];
-            // SAFETY: these channels are part of the weight, and only this item has this panel.
-            unsafe {
-                let to = job.memory.write::<T>(packed, item * panel_len..(item + 1) * panel_len);
-                if channels.len() < panels.width {
-                    to.fill(T::ZERO);
-                }
-                strided::copy(from, to.as_mut_ptr(), &axes);
+            let columns = block(joined * inputs, panels.width, panel);
+            // SAFETY: only this item has this panel.
+            let panel =
+                unsafe { job.memory.write::<T>(packed, item * panel_len..(item + 1) * panel_len) };
+            if columns.len() < panels.width {
+                panel.fill(T::ZERO);
+            }
+            for tap in columns.start / inputs..columns.end.div_ceil(inputs) {
+                let run = columns.start.max(tap * inputs)..columns.end.min((tap + 1) * inputs);
+                let first = filter * outputs * patch + run.start % inputs * taps + tap;
+                let axes = [
+                    Axis::new(outputs, patch, panels.width),
+                    Axis::new(taps / joined, joined, outputs * panels.width),
+                    Axis::new(run.len(), taps, 1),
+                ];
+                let to = panel[run.start - columns.start..].as_mut_ptr();
+                // SAFETY: these channels are part of the weight, and have these columns of the panel.
+                unsafe { strided::copy(job.memory.at::<T>(weight, first), to, &axes) };
             }
         }
     });

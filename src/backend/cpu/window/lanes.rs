@@ -4,14 +4,13 @@ use std::ops::Range;
 
 use super::super::memory::Memory;
 use super::super::pool::{block, coordinates};
-use super::super::simd::Float;
+use super::super::simd::{Float, LANES};
 use super::super::strided::{self, Axis};
 use super::bands::{Band, Bands};
 use super::volumes;
 use crate::plan::Region;
 use crate::primitive::Window;
 
-pub(super) const LANES: usize = 8;
 /// About how many points of a plane an item takes, which keeps its frame near the first cache.
 pub(super) const BAND: usize = 1024;
 

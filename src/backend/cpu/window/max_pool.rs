@@ -1,13 +1,15 @@
 //! Max pooling.
 
+use std::hint::select_unpredictable;
+
 use super::super::memory::{carve, carved_bytes};
 use super::super::pool::{Job, Work};
 use super::super::schedule::Lowering;
-use super::super::simd::{Float, vectorised};
+use super::super::simd::{Float, LANES, vectorised};
 use super::super::strided::Axis;
 use super::super::strided::for_each_point;
 use super::bands::{Band, Bands};
-use super::lanes::{BAND, LANES, Planes};
+use super::lanes::{BAND, Planes};
 use crate::plan::MaxPool;
 
 pub(in super::super) fn lower<T: Float>(lowering: &mut Lowering, step: &MaxPool) {
@@ -31,11 +33,10 @@ pub(in super::super) fn lower<T: Float>(lowering: &mut Lowering, step: &MaxPool)
             // SAFETY: this is the step's input.
             unsafe { piece.read_inputs(memory, input, frame) };
             let positions = &planes.bands.positions[..piece.band.outputs.len()];
-            vectorised!(for ((&position, maximum), winner) in
-                positions.iter().zip(&mut *maxima).zip(&mut *winners)
-            {
-                (*maximum, *winner) =
-                    pool(&frame[position..], &sources[position..], &planes.bands.taps);
+            let (frame, sources, taps) = (&*frame, &*sources, &planes.bands.taps[..]);
+            let results = maxima.iter_mut().zip(&mut *winners);
+            vectorised!(for (&position, (maximum, winner)) in positions.iter().zip(results) {
+                (*maximum, *winner) = pool(frame, sources, position, taps);
             });
             // SAFETY: these are the step's results.
             unsafe {
@@ -54,22 +55,24 @@ fn find_sources(band: &Band, sources: &mut [i32]) {
     for_each_point(&axes, input, frame, &mut |input, frame| sources[frame as usize] = input as i32);
 }
 
-/// The maximum and the winner of the window that starts at the first point.
+/// The maximum and the winner of one window. It is searched backwards, so that the first wins ties.
 #[inline(always)]
 fn pool<T: Float>(
     frame: &[[T; LANES]],
     sources: &[i32],
+    position: usize,
     taps: &[usize],
 ) -> ([T; LANES], [i32; LANES]) {
-    let mut inside = taps.iter().filter(|&&tap| sources[tap] >= 0);
-    let Some(&first) = inside.next() else { return ([T::NEG_INFINITY; LANES], [-1; LANES]) };
-    let (mut maxima, mut winners) = (frame[first], [sources[first]; LANES]);
-    for &tap in inside {
-        let (values, source) = (frame[tap], sources[tap]);
-        for lane in 0..LANES {
-            let keeps = (values[lane] <= maxima[lane]) | maxima[lane].is_nan();
-            maxima[lane] = if keeps { maxima[lane] } else { values[lane] };
-            winners[lane] = if keeps { winners[lane] } else { source };
+    let sources = &sources[..frame.len()];
+    let (mut maxima, mut winners) = ([T::NEG_INFINITY; LANES], [-1; LANES]);
+    for tap in taps.iter().rev() {
+        let (values, source) = (frame[position + tap], sources[position + tap]);
+        if source >= 0 {
+            for lane in 0..LANES {
+                let wins = (values[lane] >= maxima[lane]) | values[lane].is_nan();
+                maxima[lane] = select_unpredictable(wins, values[lane], maxima[lane]);
+                winners[lane] = select_unpredictable(wins, source, winners[lane]);
+            }
         }
     }
     (maxima, winners)
