@@ -194,8 +194,8 @@ mod x86 {
     use std::arch::x86_64::*;
     use std::array::from_fn;
 
-    use super::super::simd::has_avx2;
     use super::{Axis, cover};
+    use crate::backend::cpu::simd::has_avx2;
 
     /// Needs `outer.from` and `inner.to` to be 1, and both extents to be at least 4.
     pub unsafe fn transpose(from: *const f32, to: *mut f32, outer: Axis, inner: Axis) {

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use super::super::memory::{carve, carved_bytes};
-use super::super::pool::{Job, Work, block, blocks, coordinates, even_size, part};
-use super::super::schedule::Lowering;
-use super::super::simd::{Float, prefetch_run};
-use super::super::strided::{self, Axis};
 use super::{Microkernel, Panels, Product, ROWS, offsets, operands, strides};
+use crate::backend::cpu::memory::{carve, carved_bytes};
+use crate::backend::cpu::pool::{Job, Work, block, blocks, coordinates, even_size, part};
+use crate::backend::cpu::schedule::Lowering;
+use crate::backend::cpu::simd::{Float, prefetch_run};
+use crate::backend::cpu::strided::{self, Axis};
 use crate::plan::Gemm;
 
 /// The depth of a block. Sums are also blocked by it, which keeps long ones accurate.

@@ -8,16 +8,16 @@
 use std::array::from_fn;
 use std::slice;
 
-use super::super::memory::CACHE_LINE;
-use super::super::simd::{Float, InstructionSet, prefetch, vectorised};
-use super::super::strided::{self, Axis};
 use super::vector::{self, Vector};
+use crate::backend::cpu::memory::CACHE_LINE;
+use crate::backend::cpu::simd::{Float, InstructionSet, prefetch, vectorised};
+use crate::backend::cpu::strided::{self, Axis};
 
 /// The height of a tile. Two vectors wide, that fills 16 registers; four wide, it fills 32.
-pub(in super::super) const ROWS: usize = 6;
+pub(in crate::backend::cpu) const ROWS: usize = 6;
 
 /// `c[c_rows[i] + j] = sum over p of a[a_rows[i] + a_depths[p]] * b(p, j)`, for `j` in `0..columns`.
-pub(in super::super) struct Product<'a, T> {
+pub(in crate::backend::cpu) struct Product<'a, T> {
     pub a: *const T,
     pub a_rows: &'a [usize],
     pub a_depths: &'a [usize],
@@ -33,7 +33,7 @@ pub(in super::super) struct Product<'a, T> {
 
 /// A packed layout: element `(p, j)` is at `(j / width * depth + p) * width + j % width`.
 #[derive(Clone, Copy, Debug)]
-pub(in super::super) struct Panels {
+pub(in crate::backend::cpu) struct Panels {
     /// A whole number of vectors.
     pub width: usize,
     pub depth: usize,
@@ -114,7 +114,7 @@ impl Panels {
 
 /// Computes [`Product`]s with one instruction set.
 #[derive(Clone, Copy)]
-pub(in super::super) struct Microkernel<T> {
+pub(in crate::backend::cpu) struct Microkernel<T> {
     lanes: usize,
     vectors: usize,
     multiply: unsafe fn(&Product<T>),

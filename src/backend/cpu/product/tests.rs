@@ -1,7 +1,7 @@
-use super::super::simd::{Float, InstructionSet};
-use super::super::testing::{Case, Random, assert_holds};
 use super::{Product, offsets, strides};
 use crate::array::{DType, Scalar};
+use crate::backend::cpu::simd::{Float, InstructionSet};
+use crate::backend::cpu::testing::{Case, Random, assert_holds};
 use crate::plan::{Gemm, Matrix, Region, Step};
 
 /// A batch of matrices with gaps between rows, and the length of their buffer.

@@ -2,12 +2,12 @@
 
 use std::slice;
 
-use super::super::memory::{carve, carved_bytes};
-use super::super::pool::{Job, Work, block, blocks, coordinates, even_size};
-use super::super::schedule::Lowering;
-use super::super::simd::{Float, LANES, fold_vectors, lanewise, vectorised};
-use super::super::strided::{self, Axis};
 use super::{operands, strides};
+use crate::backend::cpu::memory::{carve, carved_bytes};
+use crate::backend::cpu::pool::{Job, Work, block, blocks, coordinates, even_size};
+use crate::backend::cpu::schedule::Lowering;
+use crate::backend::cpu::simd::{Float, LANES, fold_vectors, lanewise, vectorised};
+use crate::backend::cpu::strided::{self, Axis};
 use crate::plan::Gemm;
 
 /// `result[j]` is the sum over `p` of `vector[p] * matrix[p, j]`.

@@ -1,6 +1,6 @@
 //! The few vector operations that the microkernel needs, for each instruction set.
 
-use super::super::simd::Float;
+use crate::backend::cpu::simd::Float;
 
 /// A register of floats.
 ///

@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 
-use super::super::schedule::Lowering;
 use super::code::{Action, Op, Pass, Place, Totals};
 use super::kernels::{self, Kernel};
 use super::tiling::{Spread, Tiling, WIDE};
 use super::{placement, reductions};
 use crate::array::{Convert, DType, Scalar, with_element};
+use crate::backend::cpu::schedule::Lowering;
 use crate::plan::{Access, Affine, Instruction, Level, RowProgram, Sink, ValueId};
 
 /// `totals` has an entry for each [`Sink::Columns`], in order.

@@ -3,13 +3,13 @@
 use std::ops::Range;
 use std::{ptr, slice};
 
-use super::super::memory::Memory;
-use super::super::simd::vectorised;
-use super::super::strided::{self, Axes, Axis};
 use super::code::{Action, Op, Pass, Place, Totals};
 use super::kernels::{Kernel, Run};
 use super::reductions::{Direction, Fold, FoldKernel};
 use super::tiling::{Spread, Tile, Tiling};
+use crate::backend::cpu::memory::Memory;
+use crate::backend::cpu::simd::vectorised;
+use crate::backend::cpu::strided::{self, Axes, Axis};
 use crate::plan::{Access, Affine, Fault};
 
 /// A value of the current tile.

@@ -4,9 +4,9 @@ use std::slice;
 
 use half::{bf16, f16};
 
-use super::super::math;
-use super::super::simd::{has_fma, vectorised};
 use crate::array::DType;
+use crate::backend::cpu::math;
+use crate::backend::cpu::simd::{has_fma, vectorised};
 use crate::primitive::{Binary, Compare, Unary};
 
 /// Consecutive elements for a kernel to compute.

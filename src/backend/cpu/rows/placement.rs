@@ -1,8 +1,8 @@
 //! Decides where each value of a pass lies: in its destination if that is safe, else in a register.
 
-use super::super::schedule::Lowering;
 use super::code::{Action, Op, Pass, Place};
 use super::tiling::Tiling;
+use crate::backend::cpu::schedule::Lowering;
 use crate::plan::{BufferId, Home};
 
 pub(super) fn place(pass: &mut Pass, tiling: &Tiling, lowering: &Lowering) {

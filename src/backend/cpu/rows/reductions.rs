@@ -2,9 +2,9 @@
 
 use std::slice;
 
-use super::super::simd::{LANES, fold_vectors, lanewise, vectorised};
 use super::kernels::{max, min};
 use crate::array::DType;
+use crate::backend::cpu::simd::{LANES, fold_vectors, lanewise, vectorised};
 use crate::primitive::Reduction;
 
 /// A matrix with contiguous rows, and where its reduction goes.

@@ -1,12 +1,12 @@
 //! The row programs that other steps use for their conversions and their partial results.
 
-use super::super::schedule::Lowering;
+use crate::backend::cpu::schedule::Lowering;
 use crate::plan::{Access, Affine, Instruction, Level, Region, RowProgram, Sink, Value, ValueId};
 use crate::primitive::Reduction;
 
 /// A tensor's place in a buffer.
 #[derive(Clone, Debug)]
-pub(in super::super) struct Strided {
+pub(in crate::backend::cpu) struct Strided {
     pub start: Region,
     pub strides: Vec<isize>,
 }
@@ -36,7 +36,7 @@ impl From<Strided> for Access {
 }
 
 /// Copies a tensor, and casts it to the type of its destination.
-pub(in super::super) fn copy(
+pub(in crate::backend::cpu) fn copy(
     lowering: &mut Lowering,
     extents: &[usize],
     from: Strided,
@@ -46,7 +46,7 @@ pub(in super::super) fn copy(
 }
 
 /// Reduces a tensor of `[groups, rows, columns]` down its rows, along which `to` has zero strides.
-pub(in super::super) fn reduce(
+pub(in crate::backend::cpu) fn reduce(
     lowering: &mut Lowering,
     reduction: Reduction,
     parts: [&[usize]; 3],

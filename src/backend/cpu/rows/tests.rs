@@ -1,8 +1,8 @@
 use std::collections::HashMap;
 
-use super::super::testing::{Case, Random, assert_holds};
 use super::tiling::{TILE, WIDE};
 use crate::array::{DType, Scalar};
+use crate::backend::cpu::testing::{Case, Random, assert_holds};
 use crate::plan::{Access, Affine, Instruction, Level, RowProgram, Sink, Step, Value, ValueId};
 use crate::primitive::{Binary, Compare, Reduction, Unary};
 

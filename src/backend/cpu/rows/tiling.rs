@@ -5,8 +5,8 @@
 
 use std::ops::Range;
 
-use super::super::pool::even_size;
-use super::super::strided::{Axes, Axis};
+use crate::backend::cpu::pool::even_size;
+use crate::backend::cpu::strided::{Axes, Axis};
 use crate::plan::{Access, Affine, Instruction, RowProgram, Sink};
 
 /// The most points in a tile: enough to hide the interpreter, and few enough for the first cache.

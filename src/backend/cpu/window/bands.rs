@@ -5,9 +5,9 @@
 
 use std::ops::Range;
 
-use super::super::pool::{blocks, even_size};
-use super::super::simd::Float;
-use super::super::strided::{self, Axis};
+use crate::backend::cpu::pool::{blocks, even_size};
+use crate::backend::cpu::simd::Float;
+use crate::backend::cpu::strided::{self, Axis};
 use crate::primitive::Window;
 
 const AXES: usize = Window::MAX_AXES;

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use super::super::memory::{CACHE_LINE, Memory};
-use super::super::pool::even_size;
-use super::super::product::Microkernel;
-use super::super::simd::Float;
-use super::super::strided::{self, Axis};
 use super::bands::{Band, Bands};
 use super::volumes;
+use crate::backend::cpu::memory::{CACHE_LINE, Memory};
+use crate::backend::cpu::pool::even_size;
+use crate::backend::cpu::product::Microkernel;
+use crate::backend::cpu::simd::Float;
+use crate::backend::cpu::strided::{self, Axis};
 use crate::plan::Conv;
 
 /// The most terms that are summed in registers before they are added to a result.

@@ -1,12 +1,12 @@
 //! Convolutions with one channel in each group.
 
-use super::super::memory::{Memory, carve, carved_bytes};
-use super::super::pool::{Job, Work};
-use super::super::rows::{self, Strided};
-use super::super::schedule::Lowering;
-use super::super::simd::{Float, LANES, vectorised};
 use super::bands::Bands;
 use super::lanes::{BAND, Piece, Planes};
+use crate::backend::cpu::memory::{Memory, carve, carved_bytes};
+use crate::backend::cpu::pool::{Job, Work};
+use crate::backend::cpu::rows::{self, Strided};
+use crate::backend::cpu::schedule::Lowering;
+use crate::backend::cpu::simd::{Float, LANES, vectorised};
 use crate::plan::{Conv, Region};
 use crate::primitive::{ConvPass, Reduction};
 

@@ -1,13 +1,13 @@
 //! The output of a dense convolution: `[position, patch]` times `[patch, output channel]`.
 
-use super::super::memory::{carve, carved_bytes};
-use super::super::pool::{Job, Work, block, blocks, coordinates, even_size};
-use super::super::product::{Panels, Product, offsets};
-use super::super::schedule::Lowering;
-use super::super::simd::Float;
-use super::super::strided::{self, Axis};
 use super::bands::{Bands, repeated};
 use super::dense::{DEPTH, Dense, Frames, odd_pitch};
+use crate::backend::cpu::memory::{carve, carved_bytes};
+use crate::backend::cpu::pool::{Job, Work, block, blocks, coordinates, even_size};
+use crate::backend::cpu::product::{Panels, Product, offsets};
+use crate::backend::cpu::schedule::Lowering;
+use crate::backend::cpu::simd::Float;
+use crate::backend::cpu::strided::{self, Axis};
 use crate::plan::Region;
 
 /// About how many outputs of each channel an item computes, and so how often it uses a weight.

@@ -3,14 +3,14 @@
 //! For each tap, `[position, output channel]` times `[output channel, input channel]` is added to
 //! the points of a frame that the tap reads. So a stride wastes no work on zeros.
 
-use super::super::memory::{carve, carved_bytes};
-use super::super::pool::{Job, Work, block, blocks, coordinates, even_size};
-use super::super::product::{Panels, Product, ROWS, offsets};
-use super::super::schedule::Lowering;
-use super::super::simd::Float;
-use super::super::strided::{self, Axis};
 use super::bands::{Bands, repeated};
 use super::dense::{DEPTH, Dense, odd_pitch};
+use crate::backend::cpu::memory::{carve, carved_bytes};
+use crate::backend::cpu::pool::{Job, Work, block, blocks, coordinates, even_size};
+use crate::backend::cpu::product::{Panels, Product, ROWS, offsets};
+use crate::backend::cpu::schedule::Lowering;
+use crate::backend::cpu::simd::Float;
+use crate::backend::cpu::strided::{self, Axis};
 use crate::plan::Region;
 
 /// About how many inputs of each channel an item computes, if its images are large.

@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use super::super::memory::Memory;
-use super::super::pool::{block, coordinates};
-use super::super::simd::{Float, LANES};
-use super::super::strided::{self, Axis};
 use super::bands::{Band, Bands};
 use super::volumes;
+use crate::backend::cpu::memory::Memory;
+use crate::backend::cpu::pool::{block, coordinates};
+use crate::backend::cpu::simd::{Float, LANES};
+use crate::backend::cpu::strided::{self, Axis};
 use crate::plan::Region;
 use crate::primitive::Window;
 

@@ -2,17 +2,17 @@
 
 use std::hint::select_unpredictable;
 
-use super::super::memory::{carve, carved_bytes};
-use super::super::pool::{Job, Work};
-use super::super::schedule::Lowering;
-use super::super::simd::{Float, LANES, vectorised};
-use super::super::strided::Axis;
-use super::super::strided::for_each_point;
 use super::bands::{Band, Bands};
 use super::lanes::{BAND, Planes};
+use crate::backend::cpu::memory::{carve, carved_bytes};
+use crate::backend::cpu::pool::{Job, Work};
+use crate::backend::cpu::schedule::Lowering;
+use crate::backend::cpu::simd::{Float, LANES, vectorised};
+use crate::backend::cpu::strided::Axis;
+use crate::backend::cpu::strided::for_each_point;
 use crate::plan::MaxPool;
 
-pub(in super::super) fn lower<T: Float>(lowering: &mut Lowering, step: &MaxPool) {
+pub(in crate::backend::cpu) fn lower<T: Float>(lowering: &mut Lowering, step: &MaxPool) {
     let MaxPool { planes, windows, input, values, indices } = *step;
     let spacing: usize = windows.iter().map(|window| window.stride).product();
     let planes = Planes::new(planes, &windows, Bands::of_outputs(&windows, BAND / spacing));

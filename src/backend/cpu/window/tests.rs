@@ -1,7 +1,7 @@
-use super::super::pool::coordinates;
-use super::super::testing::{Case, Random, assert_holds};
 use super::volumes;
 use crate::array::DType;
+use crate::backend::cpu::pool::coordinates;
+use crate::backend::cpu::testing::{Case, Random, assert_holds};
 use crate::plan::{Conv, MaxPool, Step, Unpool};
 use crate::primitive::{ConvPass, Window};
 

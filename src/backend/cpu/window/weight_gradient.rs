@@ -1,14 +1,14 @@
 //! The weight gradient of a dense convolution: `[patch, position]` times `[position, output channel]`.
 
-use super::super::memory::{carve, carved_bytes};
-use super::super::pool::{Job, Work, block, blocks, coordinates, even_size, part};
-use super::super::product::{Product, offsets};
-use super::super::rows::{self, Strided};
-use super::super::schedule::Lowering;
-use super::super::simd::Float;
-use super::super::strided::{self, Axis};
 use super::bands::{Bands, repeated};
 use super::dense::{DEPTH, Dense, Frames, odd_pitch};
+use crate::backend::cpu::memory::{carve, carved_bytes};
+use crate::backend::cpu::pool::{Job, Work, block, blocks, coordinates, even_size, part};
+use crate::backend::cpu::product::{Product, offsets};
+use crate::backend::cpu::rows::{self, Strided};
+use crate::backend::cpu::schedule::Lowering;
+use crate::backend::cpu::simd::Float;
+use crate::backend::cpu::strided::{self, Axis};
 use crate::primitive::Reduction;
 
 /// About how many weights of each output channel an item computes.
