@@ -136,6 +136,15 @@ impl Array {
             .map_or(Scalar::Int(1), |value| value.to_scalar()))
     }
 
+    /// Sets each element to a function of its row-major position, cast to the element type.
+    pub(crate) fn fill_with(&mut self, value: impl Fn(usize) -> Scalar) {
+        let (dtype, size) = (self.dtype(), self.dtype().size());
+        let elements = self.bytes_mut().chunks_exact_mut(size).enumerate();
+        with_element!(dtype, T => for (position, bytes) in elements {
+            bytes.copy_from_slice(bytemuck::bytes_of(&T::from_scalar(value(position))));
+        })
+    }
+
     pub(crate) fn scalars(&self) -> impl Iterator<Item = Scalar> {
         (0..self.len()).map(|position| self.scalar(position))
     }

@@ -1,12 +1,14 @@
 //! Element types and host arrays.
 
 mod dtype;
+mod file;
 mod host;
 mod scalar;
 mod tensor_type;
 
 pub(crate) use dtype::{Convert, with_element};
 pub use dtype::{DType, Element};
+pub use file::{load_safetensors, save_safetensors};
 pub use host::Array;
 pub(crate) use scalar::Scalar;
 pub(crate) use tensor_type::TensorType;

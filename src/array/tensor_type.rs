@@ -29,6 +29,11 @@ impl TensorType {
         }
     }
 
+    /// One element of this type.
+    pub fn scalar(&self) -> Self {
+        Self::new(self.dtype, [])
+    }
+
     pub fn len(&self) -> usize {
         self.shape.iter().product()
     }

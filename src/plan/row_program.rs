@@ -33,6 +33,14 @@ impl RowProgram {
     pub fn extents(&self) -> Vec<usize> {
         [&self.groups[..], &self.rows, &self.columns].concat()
     }
+
+    /// What each load and gather reads.
+    pub fn loads(&self) -> impl Iterator<Item = &Access> {
+        self.values.iter().filter_map(|value| match &value.instruction {
+            Instruction::Load(access) | Instruction::Gather { table: access, .. } => Some(access),
+            _ => None,
+        })
+    }
 }
 
 /// An index into [`RowProgram::values`].

@@ -21,6 +21,35 @@ pub(crate) enum Step {
     Kernel(Call<UserKernel>),
 }
 
+impl Step {
+    /// The buffers that the step reads, and those that it writes.
+    pub fn buffers(&self) -> (Vec<BufferId>, Vec<BufferId>) {
+        let of = |regions: &[Region]| regions.iter().map(|region| region.buffer).collect();
+        match self {
+            Self::Rows(program) => (
+                program.loads().map(|access| access.buffer).collect(),
+                program.sinks.iter().map(|sink| sink.access().buffer).collect(),
+            ),
+            Self::Gemm(gemm) => (of(&[gemm.a.start, gemm.b.start]), of(&[gemm.c.start])),
+            &Self::Conv(Conv { pass, input, weight, output, .. }) => match pass {
+                ConvPass::Forward => (of(&[input, weight]), of(&[output])),
+                ConvPass::InputGradient => (of(&[output, weight]), of(&[input])),
+                ConvPass::WeightGradient => (of(&[input, output]), of(&[weight])),
+            },
+            Self::MaxPool(pool) => {
+                (of(&[pool.input]), of(&[&[pool.values], pool.indices.as_slice()].concat()))
+            }
+            Self::Unpool(pool) => (of(&[pool.values, pool.indices]), of(&[pool.result])),
+            Self::ScatterAdd(sum) => (of(&[sum.values, sum.indices]), of(&[sum.result])),
+            Self::Cumsum(sum) => (of(&[sum.input]), of(&[sum.result])),
+            Self::Host(Call { inputs, outputs, .. })
+            | Self::Kernel(Call { inputs, outputs, .. }) => {
+                (inputs.iter().map(|(buffer, _)| *buffer).collect(), outputs.clone())
+            }
+        }
+    }
+}
+
 /// `c[m, n] = a[m, k] b[k, n]` at each batch index, in any one floating-point type.
 #[derive(Clone, Debug)]
 pub(crate) struct Gemm {

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
 
 use crate::array::{Array, TensorType};
 use crate::error::{Result, error};
@@ -18,6 +19,16 @@ pub(crate) struct HostFunction {
 }
 
 impl HostFunction {
+    /// A function of the same name and site that calls this one in its own way.
+    pub fn wrapped(
+        self: Arc<Self>,
+        outputs: Vec<TensorType>,
+        body: impl Fn(&Self, &[Array]) -> Result<Vec<Array>, String> + Send + Sync + 'static,
+    ) -> Self {
+        let (name, site) = (self.name.clone(), self.site.clone());
+        Self { name, site, outputs, body: Box::new(move |inputs| body(&self, inputs)) }
+    }
+
     /// Runs the closure. A panic, or results of other types than declared, become errors.
     pub fn call(&self, inputs: &[Array]) -> Result<Vec<Array>> {
         self.try_call(inputs).map_err(|problem| {

@@ -2,8 +2,10 @@
 
 mod elementwise;
 mod foreign;
+mod stream;
 mod window;
 
 pub(crate) use elementwise::{Binary, Compare, Reduction, Unary};
 pub(crate) use foreign::{HostFunction, UserKernel};
+pub(crate) use stream::Stream;
 pub(crate) use window::{ConvPass, Window};

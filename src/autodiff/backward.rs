@@ -1,0 +1,197 @@
+//! Asking for gradients.
+
+use super::differentiate;
+use crate::error::{Result, ensure, error};
+use crate::graph::{Graph, Tensor, Variable};
+
+/// Something to take a gradient for. Needed by name only to mix the two kinds in one list.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Source<'g> {
+    /// Every read of the variable that the outputs use.
+    Variable(Variable),
+    /// An input or an intermediate value.
+    Tensor(Tensor<'g>),
+}
+
+impl From<Variable> for Source<'_> {
+    fn from(variable: Variable) -> Self {
+        Self::Variable(variable)
+    }
+}
+
+impl<'g> From<Tensor<'g>> for Source<'g> {
+    fn from(tensor: Tensor<'g>) -> Self {
+        Self::Tensor(tensor)
+    }
+}
+
+impl<'g> Source<'g> {
+    /// Zeros of the gradient's type and shape. Fails unless the source is a float.
+    pub(crate) fn zeros(self, graph: &'g Graph) -> Result<Tensor<'g>> {
+        let ty = match self {
+            Self::Variable(variable) => graph.variables().get(variable)?.ty.clone(),
+            Self::Tensor(tensor) => tensor.ty(),
+        };
+        ensure!(
+            ty.dtype.is_float(),
+            DType,
+            "{} is not a float, so has no gradient",
+            self.name(graph)
+        );
+        Ok(graph.zeros(ty.dtype, ty.shape))
+    }
+
+    fn name(self, graph: &Graph) -> String {
+        match self {
+            Self::Variable(variable) => format!("`{}`", graph.variables().name(variable)),
+            Self::Tensor(tensor) => format!("the {tensor:?} built at {}", tensor.node().site),
+        }
+    }
+}
+
+/// A [`Variable`] or a [`Tensor`], or an array, slice or `Vec` of them.
+///
+/// The gradients come back in the same form: one tensor, an array, or a `Vec`.
+pub trait Sources<'g>: sealed::List<'g> {}
+
+impl<'g, T: sealed::List<'g>> Sources<'g> for T {}
+
+mod sealed {
+    use super::{Source, Tensor, Variable};
+
+    pub trait List<'g> {
+        type Gradients;
+        fn list(&self) -> Vec<Source<'g>>;
+        fn pack(gradients: Vec<Tensor<'g>>) -> Self::Gradients;
+    }
+
+    macro_rules! single {
+        ($($type:ty),+) => {$(
+            impl<'g> List<'g> for $type {
+                type Gradients = Tensor<'g>;
+
+                fn list(&self) -> Vec<Source<'g>> {
+                    vec![(*self).into()]
+                }
+
+                fn pack(gradients: Vec<Tensor<'g>>) -> Tensor<'g> {
+                    gradients[0]
+                }
+            }
+        )+};
+    }
+    single!(Variable, Tensor<'g>);
+
+    macro_rules! many {
+        ($($type:ty),+) => {$(
+            impl<'g, T: Copy + Into<Source<'g>>> List<'g> for $type {
+                type Gradients = Vec<Tensor<'g>>;
+
+                fn list(&self) -> Vec<Source<'g>> {
+                    self.iter().map(|&source| source.into()).collect()
+                }
+
+                fn pack(gradients: Vec<Tensor<'g>>) -> Vec<Tensor<'g>> {
+                    gradients
+                }
+            }
+        )+};
+    }
+    many!(Vec<T>, &Vec<T>, &[T]);
+
+    impl<'g, T: Copy + Into<Source<'g>>, const N: usize> List<'g> for [T; N] {
+        type Gradients = [Tensor<'g>; N];
+
+        fn list(&self) -> Vec<Source<'g>> {
+            self.map(Into::into).into()
+        }
+
+        fn pack(gradients: Vec<Tensor<'g>>) -> [Tensor<'g>; N] {
+            std::array::from_fn(|i| gradients[i])
+        }
+    }
+}
+
+impl<'g> Tensor<'g> {
+    /// The gradient of the sum of this tensor's elements. [`Backward`] has more options.
+    ///
+    /// A gradient uses the snapshots that this tensor used, and is ordered after them, so it can be
+    /// assigned to the same variables. A source that this tensor does not depend on is an error.
+    #[track_caller]
+    pub fn grad<S: Sources<'g>>(self, sources: S) -> S::Gradients {
+        Backward::of(self).grad(sources)
+    }
+}
+
+/// One backward pass from one or more outputs, whose gradients add up.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Backward<'g> {
+    outputs: Vec<(Tensor<'g>, Option<Tensor<'g>>)>,
+    zeros_if_unconnected: bool,
+}
+
+impl<'g> Backward<'g> {
+    /// Starts from the sum of `output`'s elements.
+    pub fn of(output: Tensor<'g>) -> Self {
+        Self { outputs: vec![(output, None)], zeros_if_unconnected: false }
+    }
+
+    /// Starts from `output`, whose own gradient is `seed`: a vector-Jacobian product.
+    pub fn seeded(output: Tensor<'g>, seed: Tensor<'g>) -> Self {
+        Self { outputs: vec![(output, Some(seed))], zeros_if_unconnected: false }
+    }
+
+    /// Adds another output.
+    pub fn and(mut self, output: Tensor<'g>) -> Self {
+        self.outputs.push((output, None));
+        self
+    }
+
+    /// Adds another output, with its gradient.
+    pub fn and_seeded(mut self, output: Tensor<'g>, seed: Tensor<'g>) -> Self {
+        self.outputs.push((output, Some(seed)));
+        self
+    }
+
+    /// Gives zeros, not an error, for a source that no output depends on.
+    pub fn zeros_if_unconnected(self) -> Self {
+        Self { zeros_if_unconnected: true, ..self }
+    }
+
+    /// Builds the gradients. Each has the type and shape of its source.
+    #[track_caller]
+    pub fn grad<S: Sources<'g>>(self, sources: S) -> S::Gradients {
+        let (graph, sources) = (self.outputs[0].0.graph, sources.list());
+        let gradients = graph.try_op("grad", || {
+            let outputs = graph.group(self.outputs.iter().map(|&(output, _)| output));
+            let gradients = self.unordered(&sources)?;
+            Ok(gradients.into_iter().map(|gradient| gradient.after([outputs])).collect())
+        });
+        S::pack(gradients.unwrap_or_else(|| vec![graph.poison(); sources.len()]))
+    }
+
+    /// The gradients, without their control edge on the outputs.
+    pub(crate) fn unordered(&self, sources: &[Source<'g>]) -> Result<Vec<Tensor<'g>>> {
+        let graph = self.outputs[0].0.graph;
+        let zeros = sources.iter().map(|source| source.zeros(graph)).collect::<Result<Vec<_>>>()?;
+        let seeded = self.outputs.iter().map(|&(output, seed)| {
+            let seed = seed.unwrap_or_else(|| output.full_like(1.0));
+            output.expect_same_dtype(seed)?;
+            let fits = seed.shape() == output.shape();
+            ensure!(fits, Shape, "{seed:?} cannot be the gradient of {output:?}");
+            Ok((output, seed))
+        });
+        let gradients = differentiate(graph, &seeded.collect::<Result<Vec<_>>>()?, sources);
+        let settle = |((gradient, zeros), source): ((Option<_>, _), &Source<'g>)| {
+            gradient.or(self.zeros_if_unconnected.then_some(zeros)).ok_or_else(|| {
+                error!(Unconnected, "no gradient reaches {}", source.name(graph)).help(
+                    "it is unused, or used only through `stop_gradient`, a comparison, an integer \
+                     or an assign;\n      if that is intended, ask for `zeros_if_unconnected()`",
+                )
+            })
+        };
+        gradients.into_iter().zip(zeros).zip(sources).map(settle).collect()
+    }
+}

@@ -1,0 +1,9 @@
+//! Reverse mode, as a transformation that appends the gradient's nodes to the graph.
+
+mod accumulate;
+mod backward;
+mod reverse;
+mod rules;
+
+pub use backward::{Backward, Source, Sources};
+pub(crate) use reverse::{depending_on, differentiate};

@@ -1,0 +1,202 @@
+//! Builds a graph node by node, folding constants and merging common subexpressions.
+//!
+//! No rule here changes a result by more than rounding. In particular `x * 0` stays, as `x` may be NaN.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use super::layout::Layout;
+use crate::array::{Array, DType, Scalar, TensorType};
+use crate::graph::{Node, NodeId, Op, Site};
+use crate::primitive::{Binary, Reduction, Unary};
+
+/// Larger constants are left to the device, which is faster than folding them here.
+const MAX_FOLDED_ELEMENTS: usize = 1 << 14;
+
+#[derive(Default)]
+pub(super) struct Simplifier {
+    nodes: Vec<Node>,
+    known: HashMap<(Op, Vec<NodeId>, TensorType), NodeId>,
+}
+
+impl Simplifier {
+    /// A node with the value of `op(inputs)`. Rules call this again only on simpler ops.
+    pub fn add(&mut self, op: Op, inputs: &[NodeId], ty: &TensorType, site: &Site) -> NodeId {
+        if op.is_call() {
+            return self.append(op, inputs.to_vec(), ty, site);
+        }
+        if let Some(constant) = self.fold(&op, inputs, ty) {
+            return self.intern(constant, Vec::new(), ty, site);
+        }
+        if let Some(simpler) = self.rewrite(&op, inputs, ty, site) {
+            return simpler;
+        }
+        let mut inputs = inputs.to_vec();
+        if matches!(op, Op::Binary(op) if op.is_commutative()) {
+            inputs.sort_unstable();
+        }
+        self.intern(op, inputs, ty, site)
+    }
+
+    /// A scalar, broadcast to `shape`.
+    pub fn splat(&mut self, scalar: NodeId, shape: &[usize], site: &Site) -> NodeId {
+        let dtype = self.nodes[scalar].ty.dtype;
+        let ones = TensorType::new(dtype, vec![1; shape.len()]);
+        let aligned = self.add(Op::Reshape, &[scalar], &ones, site);
+        self.add(Op::Broadcast, &[aligned], &TensorType::new(dtype, shape), site)
+    }
+
+    pub fn finish(self) -> Vec<Node> {
+        self.nodes
+    }
+
+    fn append(&mut self, op: Op, inputs: Vec<NodeId>, ty: &TensorType, site: &Site) -> NodeId {
+        let (ty, site) = (ty.clone(), site.clone());
+        self.nodes.push(Node { op, inputs, ty, after: None, guard: None, example: None, site });
+        self.nodes.len() - 1
+    }
+
+    fn intern(&mut self, op: Op, inputs: Vec<NodeId>, ty: &TensorType, site: &Site) -> NodeId {
+        let key = (op, inputs, ty.clone());
+        if let Some(&id) = self.known.get(&key) {
+            return id;
+        }
+        let id = self.append(key.0.clone(), key.1.clone(), ty, site);
+        self.known.insert(key, id);
+        id
+    }
+
+    fn fill(&self, id: NodeId) -> Option<Scalar> {
+        match self.nodes[id].op {
+            Op::Fill(value) => Some(value),
+            _ => None,
+        }
+    }
+
+    /// The `Fill` or `Constant` that `op(inputs)` is, if that is known now.
+    fn fold(&self, op: &Op, inputs: &[NodeId], ty: &TensorType) -> Option<Op> {
+        let zero = Scalar::Int(0).cast(ty.dtype);
+        let sums_nothing = || inputs.iter().any(|&input| self.nodes[input].ty.len() == 0);
+        let fills = || inputs.iter().map(|&input| self.fill(input)).collect::<Option<Vec<_>>>();
+        Some(match op {
+            _ if ty.len() == 0 => Op::Fill(zero),
+            Op::Iota if ty.len() == 1 => Op::Fill(zero),
+            Op::Constant(array) if ty.len() == 1 => Op::Fill(array.scalar(0)),
+            Op::Reduce(op, _) if sums_nothing() => Op::Fill(op.identity(ty.dtype)),
+            Op::MatMul { .. } | Op::Conv(..) | Op::ScatterAdd if sums_nothing() => Op::Fill(zero),
+            Op::Check(check) => {
+                let index = self.fill(inputs[0])?;
+                (0..check.extent as i64).contains(&index.to_i64()).then_some(Op::Fill(index))?
+            }
+            _ if op.is_view() || op.is_elementwise() => match fills() {
+                Some(values) => Op::Fill(evaluate(op, &values, ty.dtype)),
+                None => self.fold_arrays(op, inputs, ty)?,
+            },
+            _ => return None,
+        })
+    }
+
+    fn fold_arrays(&self, op: &Op, inputs: &[NodeId], ty: &TensorType) -> Option<Op> {
+        let known = |&input: &NodeId| matches!(self.nodes[input].op, Op::Fill(_) | Op::Constant(_));
+        if ty.len() > MAX_FOLDED_ELEMENTS || !inputs.iter().all(known) {
+            return None;
+        }
+        let source = &self.nodes[inputs[0]].ty;
+        let mut layout = Layout::contiguous(source.len());
+        if op.is_view() {
+            layout = layout.viewed(op, &source.shape, &ty.shape)?;
+        }
+        let element = |input: NodeId, position| match &self.nodes[input].op {
+            Op::Constant(array) => array.scalar(position),
+            _ => self.fill(input).expect("every input is known"),
+        };
+        let values = (0..ty.len()).map(|index| {
+            let at = |&input: &NodeId| element(input, layout.position(index));
+            evaluate(op, &inputs.iter().map(at).collect::<Vec<_>>(), ty.dtype)
+        });
+        let array = Array::from_scalars(ty.clone(), values);
+        Some(if ty.len() == 1 { Op::Fill(array.scalar(0)) } else { Op::Constant(Arc::new(array)) })
+    }
+
+    /// Something cheaper than `op(inputs)`, if a rule knows of it.
+    fn rewrite(
+        &mut self,
+        op: &Op,
+        inputs: &[NodeId],
+        ty: &TensorType,
+        site: &Site,
+    ) -> Option<NodeId> {
+        let &x = inputs.first()?;
+        let Node { op: inner, ty: x_ty, .. } = &self.nodes[x];
+        let inner_input = || self.nodes[x].inputs[0];
+        let number = |position: usize| self.fill(inputs[position]).map(Scalar::to_f64);
+        Some(match (op, inner) {
+            (Op::Reshape | Op::Broadcast | Op::Cast, _) if x_ty == ty => x,
+            (Op::Reshape, Op::Reshape) => self.add(Op::Reshape, &[inner_input()], ty, site),
+            (Op::Permute(order), _) if moves_nothing(order, &x_ty.shape) => {
+                self.add(Op::Reshape, &[x], ty, site)
+            }
+            (Op::Permute(outer), Op::Permute(inner)) => {
+                let order = outer.iter().map(|&axis| inner[axis]).collect();
+                self.add(Op::Permute(order), &[inner_input()], ty, site)
+            }
+            (Op::Cast, Op::Cast) if x_ty.dtype == self.nodes[inner_input()].ty.dtype.widened() => {
+                self.add(Op::Cast, &[inner_input()], ty, site)
+            }
+            (Op::Unary(Unary::Neg), Op::Unary(Unary::Neg)) => inner_input(),
+            (Op::Binary(Binary::Mul), _) if number(0) == Some(1.0) => inputs[1],
+            (Op::Binary(Binary::Mul | Binary::Div | Binary::Pow), _) if number(1) == Some(1.0) => x,
+            (Op::Binary(Binary::Pow), _) if number(1) == Some(2.0) => {
+                self.add(Op::Binary(Binary::Mul), &[x, x], ty, site)
+            }
+            (Op::Select, Op::Fill(holds)) => inputs[if holds.to_i64() == 1 { 1 } else { 2 }],
+            (Op::Select, _) if inputs[1] == inputs[2] => inputs[1],
+            (&(Op::Reduce(_, axis) | Op::Cumsum(axis)), _) if x_ty.shape[axis] == 1 => {
+                self.add(Op::Reshape, &[x], ty, site)
+            }
+            (Op::MatMul { .. }, _) => self.thin_product(x, inputs[1], ty, site)?,
+            _ => return None,
+        })
+    }
+
+    /// Outer products and dot products are bound by memory, and fuse if they are not a GEMM.
+    fn thin_product(
+        &mut self,
+        a: NodeId,
+        b: NodeId,
+        ty: &TensorType,
+        site: &Site,
+    ) -> Option<NodeId> {
+        let a_ty = self.nodes[a].ty.clone();
+        let last = ty.shape.len() - 1;
+        if a_ty.shape[last] == 1 {
+            let factors = [a, b].map(|factor| self.add(Op::Broadcast, &[factor], ty, site));
+            return Some(self.add(Op::Binary(Binary::Mul), &factors, ty, site));
+        }
+        if ty.shape[last - 1..] != [1, 1] || ty.dtype != ty.dtype.widened() {
+            return None;
+        }
+        let b = self.add(Op::Reshape, &[b], &a_ty, site);
+        let products = self.add(Op::Binary(Binary::Mul), &[a, b], &a_ty, site);
+        let reduced = TensorType::new(ty.dtype, &ty.shape[..last]);
+        let sums = self.add(Op::Reduce(Reduction::Sum, last), &[products], &reduced, site);
+        Some(self.add(Op::Reshape, &[sums], ty, site))
+    }
+}
+
+/// Whether a permutation only moves axes of extent 1.
+fn moves_nothing(order: &[usize], shape: &[usize]) -> bool {
+    order.iter().filter(|&&axis| shape[axis] != 1).is_sorted()
+}
+
+/// One element of an elementwise op or a view.
+fn evaluate(op: &Op, operands: &[Scalar], dtype: DType) -> Scalar {
+    let value = match *op {
+        Op::Unary(op) => op.apply(operands[0]),
+        Op::Binary(op) => op.apply(operands[0], operands[1]),
+        Op::Compare(op) => op.apply(operands[0], operands[1]),
+        Op::Select => operands[if operands[0].to_i64() == 1 { 1 } else { 2 }],
+        _ => operands[0],
+    };
+    value.cast(dtype)
+}

@@ -1,0 +1,258 @@
+//! The graph under construction.
+
+use std::cell::{Cell, OnceCell, Ref, RefCell};
+use std::panic::Location;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::{Node, NodeId, Op, Site, Tensor, Update, Variables};
+use crate::array::{Array, DType, Scalar, TensorType};
+use crate::error::{Error, Result};
+use crate::primitive::Binary;
+
+/// The graph that a [`Program`](crate::Program)'s closure builds.
+///
+/// Ops return tensors, never `Result`. The first mistake is recorded with its source location,
+/// later ops do nothing, and running the program returns that error.
+pub struct Graph {
+    variables: Arc<Variables>,
+    nodes: RefCell<Vec<Rc<Node>>>,
+    context: RefCell<Context>,
+    error: OnceCell<Error>,
+    random_state: OnceCell<NodeId>,
+    serial: Cell<usize>,
+    notes: RefCell<Vec<String>>,
+}
+
+/// What each new node inherits.
+#[derive(Clone, Debug)]
+pub(crate) struct Context {
+    pub site: Site,
+    /// Whether an op is being built, so that `site` stays that of the user's own call.
+    pub inside_op: bool,
+    pub after: Option<NodeId>,
+    pub guard: Option<NodeId>,
+    /// The example's position in the batch, inside a per-example closure.
+    pub example: Option<NodeId>,
+}
+
+/// A finished graph.
+pub(crate) struct Trace {
+    pub variables: Arc<Variables>,
+    pub nodes: Vec<Rc<Node>>,
+    pub inputs: Vec<TensorType>,
+    pub outputs: Vec<NodeId>,
+    /// An assign that runs although no output waits for it: the step of the random state.
+    pub epilogue: Option<NodeId>,
+    /// Choices made while tracing, for a printed plan to show.
+    pub notes: Vec<String>,
+}
+
+impl Trace {
+    pub fn roots(&self) -> impl Iterator<Item = NodeId> {
+        self.outputs.iter().copied().chain(self.epilogue)
+    }
+}
+
+/// The node that every op returns after a mistake. Its many axes let `shape()[i]` answer 1.
+const POISON: NodeId = 0;
+const POISON_SHAPE: [usize; 8] = [1; 8];
+
+impl Graph {
+    /// Builds the graph of `body` for inputs of the given types.
+    pub(crate) fn trace(
+        variables: Arc<Variables>,
+        inputs: &[TensorType],
+        location: &'static Location<'static>,
+        body: impl for<'g> FnOnce(&'g Graph, &[Tensor<'g>]) -> Vec<Tensor<'g>>,
+    ) -> Result<Trace> {
+        let site = Site { op: "program", location, scope: None };
+        let context = Context { site, inside_op: false, after: None, guard: None, example: None };
+        let graph = Self {
+            variables,
+            nodes: RefCell::default(),
+            context: RefCell::new(context),
+            error: OnceCell::new(),
+            random_state: OnceCell::new(),
+            serial: Cell::new(0),
+            notes: RefCell::default(),
+        };
+        let _poison = graph.push(Op::Placeholder, &[], TensorType::new(DType::F32, POISON_SHAPE));
+        let feed = |(i, ty): (usize, &TensorType)| graph.push(Op::Input(i), &[], ty.clone());
+        let tensors: Vec<_> = inputs.iter().enumerate().map(feed).collect();
+        let outputs = body(&graph, &tensors).iter().map(|output| output.id).collect();
+        let epilogue = graph.advance_random_state();
+        match graph.error.into_inner() {
+            Some(error) => Err(error),
+            None => Ok(Trace {
+                variables: graph.variables,
+                nodes: graph.nodes.into_inner(),
+                inputs: inputs.to_vec(),
+                outputs,
+                epilogue,
+                notes: graph.notes.into_inner(),
+            }),
+        }
+    }
+
+    /// Gives the ops built inside a layer path, which errors and exported graphs show.
+    pub fn scope<T>(&self, name: &str, build: impl FnOnce() -> T) -> T {
+        let path = match &self.context.borrow().site.scope {
+            Some(outer) => format!("{outer}/{name}"),
+            None => name.to_owned(),
+        };
+        self.with(|context| context.site.scope = Some(path.into()), build)
+    }
+
+    pub(crate) fn variables(&self) -> &Variables {
+        &self.variables
+    }
+
+    /// Appends a node. The caller has checked that `ty` is what `op` gives for these inputs.
+    pub(crate) fn push(&self, op: Op, inputs: &[Tensor<'_>], ty: TensorType) -> Tensor<'_> {
+        match ty.checked() {
+            Ok(ty) if !self.has_failed() => {
+                let Context { site, after, guard, example, .. } = self.context();
+                let inputs = inputs.iter().map(|input| input.id).collect();
+                let mut nodes = self.nodes.borrow_mut();
+                nodes.push(Rc::new(Node { op, inputs, ty, after, guard, example, site }));
+                self.tensor(nodes.len() - 1)
+            }
+            Ok(_) => self.poison(),
+            Err(error) => self.fail(error),
+        }
+    }
+
+    /// Appends a node with several results, and an [`Op::Output`] for each.
+    pub(crate) fn push_tuple(
+        &self,
+        op: Op,
+        inputs: &[Tensor<'_>],
+        results: &[TensorType],
+    ) -> (Tensor<'_>, Vec<Tensor<'_>>) {
+        let tuple = self.push(op, inputs, TensorType::new(DType::Bool, []));
+        let project =
+            |(i, ty): (usize, &TensorType)| self.push(Op::Output(i), &[tuple], ty.clone());
+        (tuple, results.iter().enumerate().map(project).collect())
+    }
+
+    /// Builds one op of the public API: its nodes, and its error, get the caller's location.
+    #[track_caller]
+    pub(crate) fn op<'g>(
+        &'g self,
+        name: &'static str,
+        build: impl FnOnce() -> Result<Tensor<'g>>,
+    ) -> Tensor<'g> {
+        self.try_op(name, build).unwrap_or_else(|| self.poison())
+    }
+
+    /// As [`op`](Self::op), for any result. `None` means that the graph has failed.
+    #[track_caller]
+    pub(crate) fn try_op<T>(
+        &self,
+        name: &'static str,
+        build: impl FnOnce() -> Result<T>,
+    ) -> Option<T> {
+        if self.has_failed() {
+            return None;
+        }
+        let outer = self.enter(name, Location::caller());
+        let result = build().map_err(|error| self.fail(error));
+        self.context.replace(outer);
+        result.ok().filter(|_| !self.has_failed())
+    }
+
+    fn enter(&self, op: &'static str, location: &'static Location<'static>) -> Context {
+        let mut context = self.context.borrow_mut();
+        let outer = context.clone();
+        if !context.inside_op {
+            (context.site.op, context.site.location, context.inside_op) = (op, location, true);
+        }
+        outer
+    }
+
+    /// Runs a closure of the user's from within an op, so that its calls get their own locations.
+    pub(crate) fn call_back<T>(&self, closure: impl FnOnce() -> T) -> T {
+        self.with(|context| context.inside_op = false, closure)
+    }
+
+    /// Runs `build` in a changed context.
+    pub(crate) fn with<T>(
+        &self,
+        change: impl FnOnce(&mut Context),
+        build: impl FnOnce() -> T,
+    ) -> T {
+        let outer = self.context();
+        change(&mut self.context.borrow_mut());
+        let result = build();
+        self.context.replace(outer);
+        result
+    }
+
+    pub(crate) fn context(&self) -> Context {
+        self.context.borrow().clone()
+    }
+
+    /// Records the mistake, unless there was an earlier one.
+    pub(crate) fn fail(&self, error: Error) -> Tensor<'_> {
+        self.error.get_or_init(|| error.detail(format_args!("at {}", self.context.borrow().site)));
+        self.poison()
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.error.get().is_some()
+    }
+
+    pub(crate) fn poison(&self) -> Tensor<'_> {
+        self.tensor(POISON)
+    }
+
+    pub(crate) fn tensor(&self, id: NodeId) -> Tensor<'_> {
+        Tensor { graph: self, id }
+    }
+
+    pub(crate) fn node(&self, id: NodeId) -> Rc<Node> {
+        Rc::clone(&self.nodes.borrow()[id])
+    }
+
+    /// Nothing can be built while this is held.
+    pub(crate) fn nodes(&self) -> Ref<'_, Vec<Rc<Node>>> {
+        self.nodes.borrow()
+    }
+
+    /// The tensors built since the graph had `start` nodes.
+    pub(crate) fn built_since(&self, start: NodeId) -> impl Iterator<Item = Tensor<'_>> {
+        (start..self.nodes().len()).map(|id| self.tensor(id))
+    }
+
+    /// A number that this graph has not given out before.
+    pub(crate) fn next_serial(&self) -> usize {
+        self.serial.replace(self.serial.get() + 1)
+    }
+
+    pub(crate) fn note(&self, line: String) {
+        let mut notes = self.notes.borrow_mut();
+        if !notes.contains(&line) {
+            notes.push(line);
+        }
+    }
+
+    /// The store's `[seed, step]`. A program that asks for it advances the step on each run.
+    pub(crate) fn random_state(&self) -> Tensor<'_> {
+        self.tensor(*self.random_state.get_or_init(|| {
+            let unordered = |context: &mut Context| {
+                (context.after, context.guard, context.example) = (None, None, None);
+            };
+            self.with(unordered, || self.read(self.variables.random_state()).id)
+        }))
+    }
+
+    fn advance_random_state(&self) -> Option<NodeId> {
+        let state = self.tensor(*self.random_state.get()?);
+        let one_step = Array::from_scalars(state.ty(), [0, 1].into_iter().map(Scalar::Int));
+        let one_step = self.push(Op::Constant(Arc::new(one_step)), &[], state.ty());
+        let next = self.push(Op::Binary(Binary::Add), &[state, one_step], state.ty());
+        let assign = Op::Assign(self.variables.random_state(), Update::Replace);
+        Some(self.push(assign, &[next], state.ty()).id)
+    }
+}

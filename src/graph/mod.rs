@@ -1,0 +1,17 @@
+//! The graph that a program's closure builds, and the handles that point into it.
+
+mod builder;
+mod node;
+mod op;
+mod state;
+mod tensor;
+mod variable;
+
+pub use builder::Graph;
+pub(crate) use builder::{Context, Trace};
+pub(crate) use node::{Node, NodeId, Site, reachable};
+pub(crate) use op::{ConvShape, GradientRule, IndexCheck, Op, Pooling, Shared, Update};
+pub use state::Effect;
+pub use tensor::Tensor;
+pub use variable::Variable;
+pub(crate) use variable::{VariableInfo, Variables};

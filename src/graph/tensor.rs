@@ -1,0 +1,135 @@
+//! The handle to a value in a graph.
+
+use std::fmt;
+use std::rc::Rc;
+
+use super::{Graph, Node, NodeId, Op};
+use crate::array::{DType, TensorType};
+use crate::error::{Result, ensure, error};
+
+/// An immutable value in a [`Graph`], of a known type and shape.
+///
+/// Binary ops broadcast as in NumPy, and take an `f64` in place of either tensor. Such a scalar
+/// adopts the tensor's type; tensors of different types never mix without a [`cast`](Self::cast).
+/// A negative axis counts from the end.
+#[derive(Clone, Copy)]
+#[must_use = "a tensor that no output uses is never computed"]
+pub struct Tensor<'g> {
+    pub(crate) graph: &'g Graph,
+    pub(crate) id: NodeId,
+}
+
+impl<'g> Tensor<'g> {
+    /// The graph that this tensor is in.
+    pub fn graph(self) -> &'g Graph {
+        self.graph
+    }
+
+    /// The element type.
+    pub fn dtype(self) -> DType {
+        self.node().ty.dtype
+    }
+
+    /// The extent of each axis.
+    pub fn shape(self) -> Vec<usize> {
+        self.node().ty.shape.clone()
+    }
+
+    /// The number of axes.
+    pub fn rank(self) -> usize {
+        self.node().ty.shape.len()
+    }
+
+    /// The number of elements.
+    pub fn numel(self) -> usize {
+        self.node().ty.len()
+    }
+
+    /// The extent of one axis; 1 after a mistake.
+    #[track_caller]
+    pub fn dim(self, axis: isize) -> usize {
+        self.graph.try_op("dim", || Ok(self.extent(self.axis(axis)?))).unwrap_or(1)
+    }
+
+    /// The extents of a tensor that must have `N` axes: `let [batch, width] = x.dims();`.
+    #[track_caller]
+    pub fn dims<const N: usize>(self) -> [usize; N] {
+        let dims = || {
+            self.shape().try_into().map_err(|_| error!(Shape, "expected {N} axes, got {self:?}"))
+        };
+        self.graph.try_op("dims", dims).unwrap_or([1; N])
+    }
+
+    pub(crate) fn node(self) -> Rc<Node> {
+        self.graph.node(self.id)
+    }
+
+    pub(crate) fn ty(self) -> TensorType {
+        self.node().ty.clone()
+    }
+
+    pub(crate) fn inputs(self) -> Vec<Self> {
+        self.node().inputs.iter().map(|&id| self.graph.tensor(id)).collect()
+    }
+
+    /// The results of a tuple.
+    pub(crate) fn results(self) -> impl Iterator<Item = Self> {
+        let is_own = move |later: &Self| {
+            let node = later.node();
+            matches!(node.op, Op::Output(_)) && node.inputs[0] == self.id
+        };
+        self.graph.built_since(self.id + 1).take_while(is_own)
+    }
+
+    pub(crate) fn extent(self, axis: usize) -> usize {
+        self.node().ty.shape.get(axis).copied().unwrap_or(1)
+    }
+
+    /// Resolves an axis that may count from the end.
+    pub(crate) fn axis(self, axis: isize) -> Result<usize> {
+        let rank = self.rank() as isize;
+        ensure!((-rank..rank).contains(&axis), Shape, "{self:?} has no axis {axis}");
+        Ok(axis.rem_euclid(rank) as usize)
+    }
+
+    /// This tensor's shape with one extent changed.
+    pub(crate) fn shape_with(self, axis: usize, extent: usize) -> Vec<usize> {
+        let mut shape = self.shape();
+        shape.iter_mut().skip(axis).take(1).for_each(|old| *old = extent);
+        shape
+    }
+
+    /// Applies a primitive that keeps this tensor's element type.
+    pub(crate) fn apply(self, op: Op, shape: impl Into<Vec<usize>>) -> Self {
+        self.graph.push(op, &[self], TensorType::new(self.dtype(), shape))
+    }
+
+    /// [`Graph::op`] on this tensor's graph.
+    #[track_caller]
+    pub(crate) fn op(self, name: &'static str, build: impl FnOnce() -> Result<Self>) -> Self {
+        self.graph.op(name, build)
+    }
+
+    pub(crate) fn expect_float(self) -> Result<()> {
+        if !self.dtype().is_float() {
+            let error = error!(DType, "expected floating-point values, got {self:?}");
+            return Err(error.help("convert them with `cast(DType::F32)`"));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn expect_same_dtype(self, other: Self) -> Result<()> {
+        if self.dtype() != other.dtype() {
+            let error = error!(DType, "{self:?} and {other:?} have different element types");
+            return Err(error.help("convert one of them with `cast`"));
+        }
+        Ok(())
+    }
+}
+
+/// Shows the type and shape, such as `f32[32, 10]`. There is no value until the program runs.
+impl fmt::Debug for Tensor<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(&self.node().ty, f)
+    }
+}

@@ -1,0 +1,30 @@
+//! The ops of the public API. Each checks its arguments, infers its shape and emits primitives.
+
+mod activation;
+mod attention;
+mod axes;
+mod cond;
+mod conv;
+mod creation;
+mod custom_gradient;
+mod elementwise;
+mod foreign;
+mod indexing;
+mod loss;
+mod matmul;
+mod movement;
+mod normalization;
+mod operators;
+mod pool;
+mod random;
+mod reduction;
+mod sliding;
+
+pub use attention::AttentionMask;
+pub(crate) use axes::broadcast_shapes;
+pub use axes::{Axes, Keep, unbroadcast_axes};
+pub use elementwise::Operand;
+pub use foreign::{HostError, Kernel};
+pub use loss::IGNORED_LABEL;
+pub use movement::INFER;
+pub use sliding::{PerAxis, Sliding};

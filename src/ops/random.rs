@@ -1,0 +1,72 @@
+//! Counter-based random draws.
+//!
+//! A draw is a hash of the store's seed and step, the op that asked, the example and the element.
+//! So it is the same on every device, and the backward pass sees what the forward pass saw.
+
+use std::f64::consts::TAU;
+
+use crate::array::{DType, TensorType};
+use crate::error::{ensure, error};
+use crate::graph::{Graph, Tensor};
+use crate::primitive::Binary;
+
+impl Graph {
+    /// Floats drawn evenly from `[0, 1)`, anew on each run. Not for secrets or privacy noise.
+    #[track_caller]
+    pub fn uniform(&self, dtype: DType, shape: impl AsRef<[usize]>) -> Tensor<'_> {
+        self.op("uniform", || {
+            let ty = TensorType::new(dtype, shape.as_ref()).checked()?;
+            // As many bits as the type holds exactly, so that nothing rounds up to 1.
+            let bits = match dtype {
+                DType::F64 => 53,
+                DType::F32 => 24,
+                DType::F16 => 11,
+                DType::BF16 => 8,
+                _ => return Err(error!(DType, "cannot draw {dtype}: use a float type")),
+            };
+            let draws =
+                self.fresh_key().hash(self.arange(ty.len())) & self.integer((1 << bits) - 1);
+            Ok((draws.cast(dtype.widened()) * 0.5f64.powi(bits)).cast(dtype).reshape(ty.shape))
+        })
+    }
+
+    /// Floats drawn from the standard normal distribution, anew on each run.
+    /// Not for secrets or privacy noise.
+    #[track_caller]
+    pub fn normal(&self, dtype: DType, shape: impl AsRef<[usize]>) -> Tensor<'_> {
+        self.op("normal", || {
+            let draw = || self.uniform(dtype.widened(), &shape);
+            let radius = (-2.0 * (1.0 - draw()).log()).sqrt();
+            Ok((radius * (TAU * draw()).cos()).cast(dtype))
+        })
+    }
+
+    fn fresh_key(&self) -> Tensor<'_> {
+        let state = self.random_state();
+        let key = state.at(0, 0).hash(state.at(0, 1)).hash(self.integer(self.next_serial() as i64));
+        self.context().example.map_or(key, |example| key.hash(self.tensor(example)))
+    }
+}
+
+impl Tensor<'_> {
+    /// Zeroes each element with the given probability, and scales the rest to keep the mean.
+    #[track_caller]
+    pub fn dropout(self, probability: f64) -> Self {
+        self.op("dropout", || {
+            let valid = (0.0..=1.0).contains(&probability);
+            ensure!(valid, InvalidArgument, "a probability is from 0 to 1, got {probability}");
+            self.expect_float()?;
+            if probability == 0.0 {
+                return Ok(self);
+            }
+            let dropped = self.graph.uniform(DType::F32, self.shape()).lt(probability);
+            let scale = if probability < 1.0 { 1.0 / (1.0 - probability) } else { 0.0 };
+            self.in_full_precision(|x| dropped.select(0.0, x * scale))
+        })
+    }
+
+    /// [`Binary::Hash`].
+    pub(crate) fn hash(self, position: Self) -> Self {
+        self.binary("hash", Binary::Hash, position)
+    }
+}

@@ -1,0 +1,16 @@
+//! Optimisers, built from reads and assigns like any other graph.
+//!
+//! An [`Optimizer`] is an update [`Rule`], a learning-rate [`Schedule`], and state in the store. The
+//! state includes the step, so nothing is recompiled as training goes on, and a checkpoint has it all.
+
+mod adam;
+mod optimizer;
+mod rule;
+mod schedule;
+mod sgd;
+
+pub use adam::Adam;
+pub use optimizer::{Optimizer, OptimizerOptions};
+pub use rule::{Rule, Update};
+pub use schedule::Schedule;
+pub use sgd::Sgd;

@@ -1,0 +1,39 @@
+//! What an optimiser does to one parameter.
+
+use crate::error::Result;
+use crate::graph::Tensor;
+
+/// An update formula. Implement it to add an optimiser; [`Optimizer`](super::Optimizer) does the rest.
+pub trait Rule: Send + Sync + 'static {
+    /// The names of the tensors that it keeps for each parameter. They start as zeros.
+    fn slots(&self) -> &[&'static str];
+
+    /// Returns the parameter's new value, and replaces each of `slots` with its own.
+    fn apply<'g>(&self, update: &Update<'g>, slots: &mut [Tensor<'g>]) -> Tensor<'g>;
+
+    /// Refuses settings that make no sense.
+    fn validate(&self) -> Result<()> {
+        Ok(())
+    }
+}
+
+/// What a [`Rule`] is given for one parameter.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Update<'g> {
+    /// The parameter's value, in at least 32 bits. The slots have this type too.
+    pub value: Tensor<'g>,
+    /// Its gradient, after any accumulation and clipping.
+    pub gradient: Tensor<'g>,
+    /// The learning rate: an `f64` scalar.
+    pub rate: Tensor<'g>,
+    /// The number of this update, counting from 1: an `f64` scalar.
+    pub step: Tensor<'g>,
+}
+
+impl<'g> Update<'g> {
+    /// The gradient with an L2 penalty's added.
+    pub(super) fn decayed_gradient(&self, weight_decay: f64) -> Tensor<'g> {
+        if weight_decay == 0.0 { self.gradient } else { self.gradient + weight_decay * self.value }
+    }
+}

@@ -1,0 +1,291 @@
+//! Per-example gradients: the gradient graph of one example, vectorised, and kept in factors.
+
+mod batching;
+mod dense;
+mod gradient;
+mod products;
+mod projection;
+mod recognize;
+mod sums;
+mod terms;
+mod trace;
+mod vectorize;
+
+use std::borrow::Borrow;
+
+pub use gradient::Form;
+use gradient::{Gradient, total};
+
+use crate::error::{Result, ensure, error};
+use crate::graph::{Graph, Op, Tensor, Variable};
+use crate::ops::Operand;
+
+impl Graph {
+    /// The gradient of each example's loss, for all of `parameters`.
+    ///
+    /// The first axis of each tensor in `batch` counts examples. `loss` is traced once, for a batch of
+    /// one, so any layer works in it; it must give one number. It may not assign, or use anything else
+    /// that depends on the batch. A parameter that it does not use has a gradient of zeros.
+    ///
+    /// ```
+    /// use pergrad::{Device, Program, Store};
+    ///
+    /// let mut store = Store::new(Device::Cpu)?;
+    /// let w = store.variable("w", [1.0f32, -1.0])?;
+    /// let mut program = Program::new(|g, [x]| {
+    ///     let grads = g.per_example([w], [x], |[x]| x.matmul(g.read(w)).square().sum());
+    ///     [grads.dense(w), grads.norms()]
+    /// });
+    /// let [each, norms] = program.run(&mut store, &ndarray::array![[3.0f32, 4.0], [1.0, 0.0]])?;
+    /// assert_eq!(each.as_slice::<f32>()?, [-6.0, -8.0, 2.0, 0.0]);
+    /// assert_eq!(norms.as_slice::<f32>()?, [10.0, 2.0]);
+    /// # Ok::<(), pergrad::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn per_example<'g, const N: usize>(
+        &'g self,
+        parameters: impl IntoIterator<Item: Borrow<Variable>>,
+        batch: [Tensor<'g>; N],
+        loss: impl FnOnce([Tensor<'g>; N]) -> Tensor<'g>,
+    ) -> PerExample<'g> {
+        self.per_example_dynamic(parameters, &batch, |one| loss(std::array::from_fn(|i| one[i])))
+    }
+
+    /// As [`per_example`](Self::per_example), for a number of tensors that is known only at run time.
+    #[track_caller]
+    pub fn per_example_dynamic<'g>(
+        &'g self,
+        parameters: impl IntoIterator<Item: Borrow<Variable>>,
+        batch: &[Tensor<'g>],
+        loss: impl FnOnce(&[Tensor<'g>]) -> Tensor<'g>,
+    ) -> PerExample<'g> {
+        let parameters: Vec<_> = parameters.into_iter().map(|item| *item.borrow()).collect();
+        let traced = self.try_op("per_example", || trace::trace(self, &parameters, batch, loss));
+        let (losses, gradients) = traced.unwrap_or((self.poison(), Vec::new()));
+        PerExample { losses, parameters, gradients }
+    }
+}
+
+/// The per-example gradients of a batch of `B`, from [`Graph::per_example`].
+///
+/// Nothing is computed until a method asks for it, and all that is asked for shares one forward and one
+/// backward pass. Only [`dense`](Self::dense) takes memory for `B` times the parameters. A method that
+/// returns a `Vec` gives a tensor for each parameter, in order. Results have at least 32 bits.
+#[must_use]
+pub struct PerExample<'g> {
+    losses: Tensor<'g>,
+    parameters: Vec<Variable>,
+    gradients: Vec<Gradient<'g>>,
+}
+
+impl<'g> PerExample<'g> {
+    /// Uses this form wherever it exists, in place of the cheaper one.
+    pub fn prefer(mut self, form: Form) -> Self {
+        for gradient in &mut self.gradients {
+            gradient.preferred = Some(form);
+            gradient.squared_norms.take();
+        }
+        self
+    }
+
+    /// The parameters, in the order of every `Vec` here.
+    pub fn parameters(&self) -> &[Variable] {
+        &self.parameters
+    }
+
+    /// Each example's loss: `[B]`.
+    pub fn losses(&self) -> Tensor<'g> {
+        self.losses
+    }
+
+    /// Each example's whole gradient for one parameter: `[B, ..]`.
+    #[track_caller]
+    pub fn dense(&self, parameter: Variable) -> Tensor<'g> {
+        self.one("dense", || {
+            let gradient = self.gradient(parameter)?;
+            let shape = vectorize::with_batch(self.batch(), &gradient.one.shape());
+            Ok(gradient.dense(0..self.batch()).reshape(shape))
+        })
+    }
+
+    /// The Euclidean norm of each example's gradient, over all the parameters: `[B]`.
+    #[track_caller]
+    pub fn norms(&self) -> Tensor<'g> {
+        self.one("norms", || Ok(self.squared_norms().guarded_sqrt()))
+    }
+
+    /// The square of [`norms`](Self::norms).
+    #[track_caller]
+    pub fn squared_norms(&self) -> Tensor<'g> {
+        self.one("squared_norms", || Ok(self.over_parameters(|_, each| each.squared_norms().0)))
+    }
+
+    /// The norm of each example's gradient for each parameter: `[B]` each.
+    #[track_caller]
+    pub fn parameter_norms(&self) -> Vec<Tensor<'g>> {
+        self.each("parameter_norms", |_, each| Ok(each.squared_norms().0.guarded_sqrt()))
+    }
+
+    /// The sum over examples: the ordinary gradient of the summed loss.
+    #[track_caller]
+    pub fn sum(&self) -> Vec<Tensor<'g>> {
+        self.weighted_sum(self.losses.full_like(1.0))
+    }
+
+    /// The sum of each example's gradient times its entry in `weights`, which is `[B]`.
+    #[track_caller]
+    pub fn weighted_sum(&self, weights: Tensor<'g>) -> Vec<Tensor<'g>> {
+        self.each("weighted_sum", |_, each| Ok(each.weighted_sum(self.per_example(weights)?, None)))
+    }
+
+    /// The sum of each example's gradient times `min(1, bound / norm)`, with the norm over all the
+    /// parameters. An example whose norm is not finite adds nothing.
+    #[track_caller]
+    pub fn clipped_sum(&self, bound: impl Operand<'g>) -> Vec<Tensor<'g>> {
+        self.clipped_sum_of(self.losses.full_like(1.0).eq(1.0), bound)
+    }
+
+    /// As [`clipped_sum`](Self::clipped_sum), over the examples where the `[B]` booleans hold.
+    /// The others can be padding of any value.
+    #[track_caller]
+    pub fn clipped_sum_of(&self, included: Tensor<'g>, bound: impl Operand<'g>) -> Vec<Tensor<'g>> {
+        let norms = self.norms();
+        self.each("clipped_sum", |_, each| clipped(each, norms, bound, self.per_example(included)?))
+    }
+
+    /// As [`clipped_sum`](Self::clipped_sum), with each parameter's gradient clipped to a bound of its own.
+    #[track_caller]
+    pub fn clipped_sum_per_parameter(&self, bounds: &[impl Operand<'g>]) -> Vec<Tensor<'g>> {
+        let (finite, norms) = (self.norms().is_finite(), self.parameter_norms());
+        self.each("clipped_sum_per_parameter", |index, each| {
+            self.one_each(bounds.len(), "bounds")?;
+            clipped(each, norms[index], bounds[index], finite)
+        })
+    }
+
+    /// The mean over examples of the squared gradient: the diagonal of the empirical Fisher matrix.
+    #[track_caller]
+    pub fn second_moment(&self) -> Vec<Tensor<'g>> {
+        self.each("second_moment", |_, each| Ok(each.sum_of_squares() / self.batch() as f64))
+    }
+
+    /// The variance of the gradient over examples, with the divisor `B`.
+    #[track_caller]
+    pub fn variance(&self) -> Vec<Tensor<'g>> {
+        let (sums, moments) = (self.sum(), self.second_moment());
+        self.each("variance", |index, _| {
+            Ok((moments[index] - (sums[index] / self.batch() as f64).square()).maximum(0.0))
+        })
+    }
+
+    /// The dot product of each example's gradient with `direction`, a tensor for each parameter: `[B]`.
+    #[track_caller]
+    pub fn dot(&self, direction: &[Tensor<'g>]) -> Tensor<'g> {
+        self.one("dot", || {
+            self.one_each(direction.len(), "tensors")?;
+            for (part, gradient) in direction.iter().zip(&self.gradients) {
+                let (name, own) = (part.graph.variables().name(gradient.variable), gradient.one);
+                ensure!(part.shape() == own.shape(), Shape, "`{name}` is {own:?}, not {part:?}");
+            }
+            Ok(self.over_parameters(|index, each| each.dot(direction[index])))
+        })
+    }
+
+    /// The dot product of every two examples' gradients: `[B, B]`.
+    #[track_caller]
+    pub fn gram(&self) -> Tensor<'g> {
+        self.one("gram", || Ok(self.over_parameters(|_, each| each.gram())))
+    }
+
+    /// A random projection of each example's gradient: `[B, dimensions]`.
+    ///
+    /// Dot products of projections with one `seed` are unbiased estimates of those of the gradients,
+    /// across batches and runs too.
+    #[track_caller]
+    pub fn project(&self, dimensions: usize, seed: u64) -> Tensor<'g> {
+        self.one("project", || {
+            let sane = (1..=1 << 30).contains(&dimensions);
+            ensure!(
+                sane,
+                InvalidArgument,
+                "a projection has 1 to 2^30 dimensions, got {dimensions}"
+            );
+            Ok(self.over_parameters(|_, each| each.project(dimensions, seed)))
+        })
+    }
+
+    fn batch(&self) -> usize {
+        self.losses.extent(0)
+    }
+
+    fn gradient(&self, parameter: Variable) -> Result<&Gradient<'g>> {
+        let name = &self.losses.graph.variables().get(parameter)?.name;
+        let found = self.gradients.iter().find(|gradient| gradient.variable == parameter);
+        found.ok_or_else(|| error!(InvalidArgument, "`{name}` was not among the parameters"))
+    }
+
+    fn per_example(&self, values: Tensor<'g>) -> Result<Tensor<'g>> {
+        let batch = self.batch();
+        ensure!(
+            values.shape() == [batch],
+            Shape,
+            "expected one value for each of {batch} examples, got {values:?}"
+        );
+        Ok(values)
+    }
+
+    fn one_each(&self, count: usize, things: &str) -> Result<()> {
+        let expected = self.gradients.len();
+        ensure!(
+            count == expected,
+            InvalidArgument,
+            "got {count} {things} for {expected} parameters"
+        );
+        Ok(())
+    }
+
+    /// Like any gradient, a result is ordered after the reads that the loss used.
+    #[track_caller]
+    fn one(&self, name: &'static str, build: impl FnOnce() -> Result<Tensor<'g>>) -> Tensor<'g> {
+        self.losses.op(name, || Ok(build()?.after([self.losses])))
+    }
+
+    #[track_caller]
+    fn each(
+        &self,
+        name: &'static str,
+        build: impl Fn(usize, &Gradient<'g>) -> Result<Tensor<'g>>,
+    ) -> Vec<Tensor<'g>> {
+        let mut results = Vec::new();
+        for index in 0..self.parameters.len() {
+            results.push(self.one(name, || build(index, &self.gradients[index])));
+        }
+        results
+    }
+
+    /// The sum over parameters, in the widest of their types.
+    fn over_parameters(&self, part: impl Fn(usize, &Gradient<'g>) -> Tensor<'g>) -> Tensor<'g> {
+        let dtype = self.gradients.iter().map(Gradient::dtype).max_by_key(|dtype| dtype.size());
+        let parts = self.gradients.iter().enumerate();
+        let parts = parts.filter_map(|(index, gradient)| Some(part(index, gradient).cast(dtype?)));
+        total(parts).expect("there is at least one parameter")
+    }
+}
+
+fn clipped<'g>(
+    gradient: &Gradient<'g>,
+    norms: Tensor<'g>,
+    bound: impl Operand<'g>,
+    included: Tensor<'g>,
+) -> Result<Tensor<'g>> {
+    let bound = norms.operand(bound);
+    if let Op::Fill(value) = bound.node().op {
+        ensure!(
+            value.to_f64() > 0.0,
+            InvalidArgument,
+            "a clipping bound must be positive, got {value}"
+        );
+    }
+    let weights = norms.gt(bound).select(bound / norms, 1.0);
+    Ok(gradient.weighted_sum(weights, Some(included & norms.is_finite())))
+}

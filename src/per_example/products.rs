@@ -1,0 +1,158 @@
+//! Dot products of gradients: each with itself, with a given direction, and with every other.
+//!
+//! All rest on one identity: the dot product of `a (x) b` and `c (x) d` is `(a . c) (b . d)`.
+
+use std::cmp::Ordering;
+use std::ops::Range;
+
+use super::dense::split;
+use super::gradient::{Form, Gradient, total};
+use super::terms::{Factor, Term};
+use crate::graph::{ConvShape, Tensor};
+use crate::primitive::ConvPass;
+
+/// The most elements in one block of position-by-position products.
+const GRAM_ELEMENTS: usize = 1 << 23;
+
+/// Every two dense chunks make a block of the Gram matrix, so chunks grow to keep the graph small.
+const MAX_GRAM_CHUNKS: usize = 32;
+
+impl<'g> Gradient<'g> {
+    /// `[B]`
+    pub fn squared_norms(&self) -> (Tensor<'g>, Form) {
+        *self.squared_norms.get_or_init(|| {
+            let factors = self.factors();
+            let form = self.choose("norms", factors.as_deref().map(pair_cost), self.dense_cost());
+            match factors.filter(|_| form == Form::Factored) {
+                Some(factors) => (self.factored_norms(&factors), form),
+                None => (self.map_chunks(|dense| dense.square().sum_over(1)), form),
+            }
+        })
+    }
+
+    fn factored_norms(&self, factors: &[[Factor<'g>; 2]]) -> Tensor<'g> {
+        let longest = factors.iter().map(|[left, _]| left.positions()).max().unwrap_or(0);
+        let some = |range: Range<usize>| {
+            let own =
+                |sides: [Factor<'g>; 2]| sides.map(|side| side.map(|x| x.slice(0, range.clone())));
+            let pairs = (0..factors.len()).flat_map(|i| (i..factors.len()).map(move |j| (i, j)));
+            let products = pairs.map(|(i, j)| {
+                let product = self.position_products(own(factors[i]), own(factors[j]));
+                product.sum_over([1, 2]) * if i == j { 1.0 } else { 2.0 }
+            });
+            total(products).unwrap_or(self.zeros([range.len()]))
+        };
+        let ranges = split(self.batch(), GRAM_ELEMENTS / longest.pow(2).max(1));
+        let mut norms = self.graph().concat(ranges.into_iter().map(some), 0);
+        if let Some(shared) = self.shared() {
+            norms = norms + 2.0 * self.terms_dot(shared) + shared.square().sum();
+        }
+        // Cancellation can leave a sum of products just below zero.
+        norms.maximum(0.0)
+    }
+
+    /// `[B, T, T']`
+    fn position_products(&self, a: [Factor<'g>; 2], b: [Factor<'g>; 2]) -> Tensor<'g> {
+        a[0].gram(b[0], self.dtype()) * a[1].gram(b[1], self.dtype())
+    }
+
+    /// `[B]`, for a direction in the parameter's shape.
+    pub fn dot(&self, direction: Tensor<'g>) -> Tensor<'g> {
+        let (direction, cost) = (direction.cast(self.dtype()), self.dense_cost());
+        if self.choose("dot products", self.terms.as_ref().map(|_| cost), cost + 1) == Form::Dense {
+            let column = direction.reshape([direction.numel(), 1]);
+            return self.map_chunks(|dense| dense.product(column, true).squeeze(1));
+        }
+        let own = self.terms_dot(direction);
+        self.shared().map_or(own, |shared| own + (shared * direction).sum())
+    }
+
+    /// [`dot`](Self::dot), without the shared part.
+    fn terms_dot(&self, direction: Tensor<'g>) -> Tensor<'g> {
+        let matrix =
+            |left: Factor<'g>, right: Factor<'g>| direction.reshape([left.width(), right.width()]);
+        let dot = |term: &Term<'g>| match *term {
+            Term::Outer(left, right @ Factor::Dense(values)) => {
+                left.times(matrix(left, right)) * values
+            }
+            Term::Outer(left, right) => right.times(matrix(left, right).t()) * left.tensor(),
+            Term::Conv { input, gradient, ref shape } => {
+                let all = ConvShape {
+                    images: self.batch() * shape.images,
+                    precise: true,
+                    ..shape.clone()
+                };
+                let weight = direction.reshape(shape.result(ConvPass::WeightGradient));
+                let output = input.merge_axes(0, 2).convolved(weight, ConvPass::Forward, &all);
+                output.reshape(gradient.shape()) * gradient
+            }
+        };
+        let terms = self.terms.iter().flat_map(|terms| &terms.terms);
+        total(terms.map(|term| dot(term).flatten(1).sum_over(1)))
+            .unwrap_or(self.zeros([self.batch()]))
+    }
+
+    /// `[B, B]`
+    pub fn gram(&self) -> Tensor<'g> {
+        let (batch, factors) = (self.batch(), self.factors());
+        let chunks = self.ranges().len().min(MAX_GRAM_CHUNKS);
+        let factored = factors.as_deref().map(|factors| batch * pair_cost(factors));
+        let dense = self.dense_cost() * chunks.div_ceil(2) + batch * self.one.numel();
+        let form = self.choose("Gram matrix", factored, dense);
+        match factors.filter(|_| form == Form::Factored) {
+            Some(factors) => self.factored_gram(&factors),
+            None => self.dense_gram(chunks),
+        }
+    }
+
+    fn factored_gram(&self, factors: &[[Factor<'g>; 2]]) -> Tensor<'g> {
+        let batch = self.batch();
+        // All positions of all examples, as if they were one example's.
+        let pooled = |x: Tensor<'g>| x.merge_axes(0, 2).unsqueeze(0);
+        let longest = factors.iter().map(|[left, _]| left.positions()).max().unwrap_or(0);
+        let rows = |range: Range<usize>| {
+            let pairs = factors.iter().flat_map(|a| factors.iter().map(move |b| (a, b)));
+            let blocks = pairs.map(|(a, b)| {
+                let shape = [range.len(), a[0].positions(), batch, b[0].positions()];
+                let a = a.map(|side| side.map(|x| pooled(x.slice(0, range.clone()))));
+                let products = self.position_products(a, b.map(|side| side.map(pooled)));
+                products.reshape(shape).sum_over([1, 3])
+            });
+            total(blocks).unwrap_or(self.zeros([range.len(), batch]))
+        };
+        let ranges = split(batch, GRAM_ELEMENTS / (batch * longest.pow(2)).max(1));
+        let gram = self.graph().concat(ranges.into_iter().map(rows), 0);
+        self.shared().map_or(gram, |shared| {
+            let cross = self.terms_dot(shared);
+            gram + cross + cross.unsqueeze(1) + shared.square().sum()
+        })
+    }
+
+    fn dense_gram(&self, chunks: usize) -> Tensor<'g> {
+        let ranges = split(self.batch(), self.batch().div_ceil(chunks));
+        let mut blocks: Vec<Vec<Tensor<'g>>> = Vec::new();
+        for (i, range) in ranges.iter().enumerate() {
+            let own = self.dense(range.clone());
+            let block = |j: usize| match j.cmp(&i) {
+                Ordering::Less => blocks[j][i].t(),
+                Ordering::Equal => own.product(own.t(), true),
+                Ordering::Greater => own.product(self.dense(ranges[j].clone()).t(), true),
+            };
+            let row = (0..ranges.len()).map(block).collect();
+            blocks.push(row);
+        }
+        self.graph().concat(blocks.into_iter().map(|row| self.graph().concat(row, 1)), 0)
+    }
+}
+
+/// The multiplications in the products of every two positions of one example.
+fn pair_cost(factors: &[[Factor<'_>; 2]]) -> usize {
+    let pair = |a: &[Factor<'_>; 2], b: &[Factor<'_>; 2]| {
+        let work = a[0].work().min(b[0].work()) + a[1].work().min(b[1].work());
+        a[0].positions().saturating_mul(b[0].positions()).saturating_mul(work)
+    };
+    factors
+        .iter()
+        .flat_map(|a| factors.iter().map(move |b| pair(a, b)))
+        .fold(0, usize::saturating_add)
+}

@@ -1,0 +1,82 @@
+//! Random projections whose dot products are unbiased, with no parameters-by-`K` matrix.
+//!
+//! A matrix `G` becomes the first `K` entries of `A^T G B / sqrt(K)`, for random signs `A` and `B`.
+//! Any other parameter is count-sketched. The map depends only on the seed and on the parameter's
+//! name and shape, so results can be compared across forms, batches, programs and devices.
+
+use super::gradient::{Form, Gradient, total};
+use crate::graph::Tensor;
+use crate::primitive::Stream;
+
+impl<'g> Gradient<'g> {
+    /// `[B, dimensions]`
+    pub fn project(&self, dimensions: usize, seed: u64) -> Tensor<'g> {
+        let stream = Stream::new(seed).named(self.graph().variables().name(self.variable));
+        let rows = self.one.shape().into_iter().find(|&extent| extent > 1).unwrap_or(1);
+        match self.one.numel() / rows {
+            0 | 1 => self.sketch(dimensions, stream),
+            columns => self.kronecker([rows, columns], dimensions, stream),
+        }
+    }
+
+    fn sketch(&self, dimensions: usize, stream: Stream) -> Tensor<'g> {
+        let len = self.one.numel();
+        self.choose("projection", None, self.dense_cost());
+        let signs = self.signs(stream.named("signs"), [len, 1]);
+        let bits = self.bits(stream.named("buckets"), len) & self.graph().integer(i64::MAX);
+        let buckets = bits % dimensions as f64;
+        self.map_chunks(|dense| (dense.t() * signs).scattered(buckets, dimensions).t())
+    }
+
+    fn kronecker(
+        &self,
+        [rows, columns]: [usize; 2],
+        dimensions: usize,
+        stream: Stream,
+    ) -> Tensor<'g> {
+        // More directions than a short side has would repeat information; the other side takes them.
+        let short = rows.min(columns).min(dimensions.isqrt());
+        let long = dimensions.div_ceil(short);
+        let [down, across] = if rows <= columns { [short, long] } else { [long, short] };
+        let a = self.signs(stream.named("rows"), [rows, down]);
+        let b = self.signs(stream.named("columns"), [columns, across]);
+        let of_dense = |dense: Tensor<'g>| {
+            let count = dense.extent(0);
+            let narrowed = dense.reshape([count * rows, columns]).product(b, true);
+            a.t()
+                .broadcast_to([count, down, rows])
+                .product(narrowed.reshape([count, rows, across]), true)
+        };
+
+        let factors = self.factors().filter(|all| all.iter().all(|[left, _]| left.width() == rows));
+        let factored = factors.as_ref().map(|all| {
+            let each = all
+                .iter()
+                .map(|[l, r]| l.positions() * (l.work() * down + r.work() * across + dimensions));
+            each.sum()
+        });
+        let dense = self.dense_cost() + rows * across * (columns + down);
+        let form = self.choose("projection", factored, dense);
+        let projected = match factors.filter(|_| form == Form::Factored) {
+            Some(factors) => {
+                let own = factors
+                    .iter()
+                    .map(|[left, right]| left.times(a).t().product(right.times(b), true));
+                let shared = self.shared().map(|shared| of_dense(shared.unsqueeze(0)));
+                let sum = total(own.chain(shared)).unwrap_or(self.zeros([]));
+                sum.broadcast_to([self.batch(), down, across])
+            }
+            None => self.map_chunks(of_dense),
+        };
+        projected.flatten(1).slice(1, ..dimensions) * (dimensions as f64).powf(-0.5)
+    }
+
+    fn bits(&self, stream: Stream, len: usize) -> Tensor<'g> {
+        self.graph().integer(stream.key()).hash(self.graph().arange(len))
+    }
+
+    fn signs(&self, stream: Stream, shape: [usize; 2]) -> Tensor<'g> {
+        let negative = self.bits(stream, shape[0] * shape[1]).lt(0.0);
+        (1.0 - 2.0 * negative.cast(self.dtype())).reshape(shape)
+    }
+}

@@ -1,0 +1,142 @@
+//! Traces the loss of one example, differentiates it, and makes sure that examples are independent.
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::HashSet;
+use std::rc::Rc;
+
+use super::dense::Examples;
+use super::gradient::Gradient;
+use super::recognize::recognize;
+use super::vectorize::{Mapped, Vectorizer};
+use crate::array::{DType, TensorType};
+use crate::autodiff::{Source, depending_on, differentiate};
+use crate::error::{Result, ensure, error};
+use crate::graph::{Graph, Op, Tensor, Variable, reachable};
+
+/// Returns the losses `[B]`, and each parameter's gradients.
+pub(super) fn trace<'g>(
+    graph: &'g Graph,
+    parameters: &[Variable],
+    batch: &[Tensor<'g>],
+    loss: impl FnOnce(&[Tensor<'g>]) -> Tensor<'g>,
+) -> Result<(Tensor<'g>, Vec<Gradient<'g>>)> {
+    let _span = tracing::debug_span!("per_example", parameters = parameters.len()).entered();
+    let size = batch_size(batch)?;
+    let sources: Vec<_> = parameters.iter().map(|&parameter| Source::from(parameter)).collect();
+    let zeros = sources.iter().map(|source| source.zeros(graph)).collect::<Result<Vec<_>>>()?;
+    check_parameters(graph, parameters, batch)?;
+
+    // Inside another per-example closure, positions also differ between the outer examples.
+    let positions = graph.arange(size);
+    let positions =
+        graph.context().example.map_or(positions, |id| graph.tensor(id).hash(positions));
+    let stacked: Vec<_> = batch.iter().map(|all| all.unsqueeze(1)).collect();
+
+    let start = graph.nodes().len();
+    let position = graph.push(Op::Placeholder, &[], TensorType::new(DType::I64, []));
+    let placeholder = |all: &Tensor<'g>| {
+        graph.push(Op::Placeholder, &[], TensorType::new(all.dtype(), all.shape_with(0, 1)))
+    };
+    let example: Vec<_> = batch.iter().map(placeholder).collect();
+    let loss = graph
+        .with(|context| context.example = Some(position.id), || graph.call_back(|| loss(&example)));
+    loss.expect_float()?;
+    if loss.numel() != 1 {
+        let error = error!(Shape, "the loss of one example must be one number, got {loss:?}");
+        return Err(error.help("end the closure with `.sum()` or `.mean()`"));
+    }
+    check_captures(loss, batch, start)?;
+
+    let forward: Vec<_> = graph.built_since(start).collect();
+    let seeded = [(loss, loss.full_like(1.0))];
+    let gradients = graph.with(
+        |context| context.example = Some(position.id),
+        || differentiate(graph, &seeded, &sources),
+    );
+    let backward: Vec<_> = graph.built_since(start + forward.len()).collect();
+
+    let known = example.into_iter().zip(stacked).chain([(position, positions)]);
+    let mut vectorizer =
+        Vectorizer::new(graph, size, known.map(|(one, all)| (one, Mapped::Batched(all))));
+    let losses = vectorizer.batched(loss).reshape([size]);
+    let examples = Rc::new(RefCell::new(Examples::new(vectorizer, &forward, &backward)));
+    let gradient = |((&variable, one), zeros): ((_, Option<Tensor<'g>>), _)| {
+        let one = one.unwrap_or(zeros);
+        let terms = recognize(one, &mut examples.borrow_mut().vectorizer);
+        let examples = Rc::clone(&examples);
+        Gradient { variable, one, terms, examples, preferred: None, squared_norms: OnceCell::new() }
+    };
+    if gradients.iter().all(Option::is_none) {
+        return Err(error!(Unconnected, "an example's loss depends on none of the parameters")
+            .help("check the list of parameters, and look for a `stop_gradient` on the way"));
+    }
+    Ok((losses, parameters.iter().zip(gradients).zip(zeros).map(gradient).collect()))
+}
+
+fn batch_size(batch: &[Tensor<'_>]) -> Result<usize> {
+    ensure!(!batch.is_empty(), InvalidArgument, "a batch needs at least one tensor");
+    let size = batch[0].extent(0);
+    let agree = batch.iter().all(|tensor| tensor.rank() > 0 && tensor.extent(0) == size);
+    ensure!(agree, Shape, "the first axis of each of {batch:?} must count the same examples");
+    Ok(size)
+}
+
+/// A parameter that shaped the batch itself would silently miss that part of its gradient.
+fn check_parameters(graph: &Graph, parameters: &[Variable], batch: &[Tensor<'_>]) -> Result<()> {
+    ensure!(
+        !parameters.is_empty(),
+        InvalidArgument,
+        "there are no parameters to take gradients for"
+    );
+    let mut chosen = HashSet::new();
+    for &parameter in parameters {
+        let name = graph.variables().name(parameter);
+        ensure!(
+            chosen.insert(parameter),
+            InvalidArgument,
+            "`{name}` is among the parameters twice"
+        );
+    }
+    let is_read =
+        |tensor: &Tensor<'_>| matches!(tensor.node().op, Op::Read(v) if chosen.contains(&v));
+    let reads: Vec<_> = graph.built_since(0).filter(is_read).map(|read| read.id).collect();
+    let active = depending_on(graph, reads.into_iter());
+    match batch.iter().find(|tensor| active[tensor.id]) {
+        Some(tensor) => {
+            Err(error!(InvalidArgument, "the batch's {tensor:?} was computed from a parameter")
+                .detail(format_args!("built at {}", tensor.node().site))
+                .help("compute it inside the closure, or apply `stop_gradient` to it"))
+        }
+        None => Ok(()),
+    }
+}
+
+/// Refuses a loss that uses, from before `start`, anything that depends on the whole batch.
+fn check_captures(loss: Tensor<'_>, batch: &[Tensor<'_>], start: usize) -> Result<()> {
+    let nodes = loss.graph.nodes();
+    let behind_batch = reachable(&nodes, batch.iter().map(|tensor| tensor.id));
+    let mut whole_batch = vec![false; start];
+    for (id, node) in nodes[..start].iter().enumerate() {
+        let is_data = behind_batch[id]
+            && matches!(node.op, Op::Input(_))
+            && node.ty.shape.first() == Some(&batch[0].extent(0));
+        let inherits = node.op != Op::Group && node.inputs.iter().any(|&input| whole_batch[input]);
+        whole_batch[id] = is_data || inherits || batch.iter().any(|tensor| tensor.id == id);
+    }
+    let used = reachable(&nodes, [loss.id]);
+    let users = (start..nodes.len()).filter(|&id| used[id] && nodes[id].op != Op::Group);
+    let mut uses = users.flat_map(|id| nodes[id].inputs.iter().map(move |&input| (input, id)));
+    let is_whole = |&(input, _): &(usize, usize)| input < start && whole_batch[input];
+    match uses.find(is_whole).or(Some((loss.id, loss.id)).filter(is_whole)) {
+        Some((captured, user)) => Err(error!(
+            ExamplesInteract,
+            "an example's loss uses a {} that depends on the whole batch", nodes[captured].ty
+        )
+        .detail(format_args!("built at {}", nodes[captured].site))
+        .detail(format_args!("used  at {}", nodes[user].site))
+        .help(
+            "use only the closure's arguments; pass other per-example data as part of the batch",
+        )),
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,109 @@
+//! Rebuilds the graph of one example for a whole batch, with the batch as a new first axis.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::batching;
+use crate::graph::{Context, Graph, NodeId, Op, Tensor};
+
+/// What a tensor of one example becomes.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Mapped<'g> {
+    /// The same for every example, and of the same shape.
+    Shared(Tensor<'g>),
+    Batched(Tensor<'g>),
+}
+
+impl<'g> Mapped<'g> {
+    pub fn tensor(self) -> Tensor<'g> {
+        let (Self::Shared(tensor) | Self::Batched(tensor)) = self;
+        tensor
+    }
+
+    pub fn is_batched(self) -> bool {
+        matches!(self, Self::Batched(_))
+    }
+
+    /// The tensor with a batch axis, which is a free view if it is shared.
+    pub fn batched(self, batch: usize) -> Tensor<'g> {
+        match self {
+            Self::Shared(tensor) => tensor.broadcast_to(with_batch(batch, &tensor.shape())),
+            Self::Batched(tensor) => tensor,
+        }
+    }
+}
+
+pub(super) fn with_batch(batch: usize, shape: &[usize]) -> Vec<usize> {
+    [&[batch], shape].concat()
+}
+
+/// Maps nodes on demand, each at most once.
+pub(super) struct Vectorizer<'g> {
+    graph: &'g Graph,
+    pub batch: usize,
+    /// Nodes before this one cannot depend on an example.
+    first: NodeId,
+    mapped: HashMap<NodeId, Mapped<'g>>,
+}
+
+impl<'g> Vectorizer<'g> {
+    /// `known` says what some tensors become; the rest follow from them.
+    pub fn new(
+        graph: &'g Graph,
+        batch: usize,
+        known: impl IntoIterator<Item = (Tensor<'g>, Mapped<'g>)>,
+    ) -> Self {
+        let mapped: HashMap<_, _> = known.into_iter().map(|(one, all)| (one.id, all)).collect();
+        Self { graph, batch, first: mapped.keys().copied().min().unwrap_or(NodeId::MAX), mapped }
+    }
+
+    pub fn batched(&mut self, tensor: Tensor<'g>) -> Tensor<'g> {
+        self.map(tensor).batched(self.batch)
+    }
+
+    pub fn map(&mut self, tensor: Tensor<'g>) -> Mapped<'g> {
+        let (mut needed, mut stack) = (BTreeSet::new(), vec![tensor.id]);
+        while let Some(id) = stack.pop() {
+            if id >= self.first && !self.mapped.contains_key(&id) && needed.insert(id) {
+                let node = self.graph.node(id);
+                stack.extend(node.predecessors().chain(node.guard));
+            }
+        }
+        // Index order keeps host calls in the order that they were written in.
+        for id in needed {
+            if !self.mapped.contains_key(&id) && !self.graph.has_failed() {
+                self.map_node(id);
+            }
+        }
+        self.get(tensor.id)
+    }
+
+    fn get(&self, id: NodeId) -> Mapped<'g> {
+        self.mapped.get(&id).copied().unwrap_or(Mapped::Shared(self.graph.tensor(id)))
+    }
+
+    fn map_node(&mut self, id: NodeId) {
+        let (graph, node) = (self.graph, self.graph.node(id));
+        if node.predecessors().all(|other| self.get(other).tensor().id == other) {
+            self.mapped.insert(id, Mapped::Shared(graph.tensor(id)));
+            return;
+        }
+        let inputs: Vec<_> = node.inputs.iter().map(|&input| self.get(input)).collect();
+        let tensors: Vec<_> = inputs.iter().map(|input| input.tensor()).collect();
+        let batched = node.op != Op::Group && inputs.iter().any(|input| input.is_batched());
+        let inherit = |context: &mut Context| {
+            context.site = node.site.clone();
+            context.after = node.after.map(|group| self.get(group).tensor().id);
+            let guard = node.guard.map(|guard| self.get(guard)).filter(|guard| !guard.is_batched());
+            context.guard = guard.map(|guard| guard.tensor().id);
+        };
+        let types: Vec<_> = graph.tensor(id).results().map(Tensor::ty).collect();
+        let (own, results) = graph.with(inherit, || match (node.op.is_tuple(), batched) {
+            (false, false) => (graph.push(node.op.clone(), &tensors, node.ty.clone()), Vec::new()),
+            (true, false) => graph.push_tuple(node.op.clone(), &tensors, &types),
+            (false, true) => (batching::single(&node, &inputs, self.batch), Vec::new()),
+            (true, true) => batching::tuple(&node.op, &inputs, &types, self.batch),
+        });
+        let wrap = if batched { Mapped::Batched } else { Mapped::Shared };
+        self.mapped.extend((id..).zip([own].into_iter().chain(results).map(wrap)));
+    }
+}

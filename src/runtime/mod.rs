@@ -1,0 +1,18 @@
+//! Stores and programs: where graphs meet devices.
+
+mod device;
+mod dot;
+mod gradient_check;
+mod inputs;
+mod options;
+mod program;
+mod store;
+mod summary;
+
+pub use device::Device;
+pub use gradient_check::{GradientReport, check_gradients};
+pub use inputs::{Input, Inputs};
+pub use options::Options;
+pub use program::Program;
+pub use store::{Init, Store};
+pub use summary::PlanSummary;

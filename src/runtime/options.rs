@@ -1,0 +1,61 @@
+//! The settings of a store.
+
+use crate::array::DType;
+use crate::backend::Settings;
+
+/// Settings for [`Store::with_options`](crate::Store::with_options).
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Options {
+    pub(super) seed: u64,
+    pub(super) parameter_dtype: DType,
+    pub(super) fuse: bool,
+    pub(super) backend: Settings,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self { seed: 0, parameter_dtype: DType::F32, fuse: true, backend: Settings::default() }
+    }
+}
+
+impl Options {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Seeds parameter initialisers and random ops. The default is 0.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
+    }
+
+    /// The type of the parameters that layers create. The default is `F32`.
+    pub fn parameter_dtype(self, parameter_dtype: DType) -> Self {
+        Self { parameter_dtype, ..self }
+    }
+
+    /// How many threads the CPU uses. By default it shares rayon's global pool.
+    pub fn threads(mut self, threads: usize) -> Self {
+        self.backend.threads = Some(threads);
+        self
+    }
+
+    /// Lets a GPU round the operands of `f32` matrix products to TF32, which is faster and has about
+    /// three digits. Off by default.
+    pub fn tf32(mut self, allowed: bool) -> Self {
+        self.backend.tf32 = allowed;
+        self
+    }
+
+    /// For debugging: with fusion off, each op is a step of its own.
+    pub fn fuse(self, fuse: bool) -> Self {
+        Self { fuse, ..self }
+    }
+
+    /// For debugging: gives each buffer on a GPU its own allocation, so that a sanitizer sees overruns.
+    pub fn separate_buffers(mut self, separate: bool) -> Self {
+        self.backend.separate_buffers = separate;
+        self
+    }
+}

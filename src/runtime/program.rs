@@ -1,0 +1,140 @@
+//! A closure that builds a graph, and the plans that it has been compiled to.
+
+use std::fmt;
+use std::panic::Location;
+use std::sync::Arc;
+
+use super::inputs::Feed;
+use super::{Inputs, PlanSummary, Store, dot};
+use crate::array::{Array, TensorType};
+use crate::backend::{Executable, Outcome};
+use crate::compile::{Checks, compile};
+use crate::error::{Result, error};
+use crate::graph::{Graph, Tensor, Trace};
+
+/// How many plans a program keeps. The least recently used one makes room.
+const CACHED_PLANS: usize = 32;
+
+type Body<'a> = dyn for<'g> FnMut(&'g Graph, &[Tensor<'g>]) -> Vec<Tensor<'g>> + Send + 'a;
+
+/// A graph that is traced and compiled once for each set of input shapes, and run many times.
+///
+/// `Outputs` is what a run returns: an array of [`Array`]s, or a `Vec` for [`dynamic`](Self::dynamic).
+pub struct Program<'a, Outputs> {
+    body: Box<Body<'a>>,
+    arity: Option<usize>,
+    location: &'static Location<'static>,
+    pack: fn(Vec<Array>) -> Outputs,
+    /// Most recently used first.
+    cache: Vec<Loaded>,
+}
+
+struct Loaded {
+    /// The store's identity and revision.
+    store: (u64, usize),
+    inputs: Vec<TensorType>,
+    executable: Executable,
+    checks: Checks,
+}
+
+impl<'a, const O: usize> Program<'a, [Array; O]> {
+    /// A program whose graph `body` builds from its inputs.
+    ///
+    /// The closure runs only when tracing. Anything that changes from run to run must be an input or a
+    /// variable.
+    #[track_caller]
+    pub fn new<const I: usize>(
+        mut body: impl for<'g> FnMut(&'g Graph, [Tensor<'g>; I]) -> [Tensor<'g>; O] + Send + 'a,
+    ) -> Self {
+        Self {
+            body: Box::new(move |g, inputs| body(g, std::array::from_fn(|i| inputs[i])).into()),
+            arity: Some(I),
+            location: Location::caller(),
+            pack: |outputs| outputs.try_into().expect("a plan has as many outputs as its graph"),
+            cache: Vec::new(),
+        }
+    }
+}
+
+impl<'a> Program<'a, Vec<Array>> {
+    /// As [`new`](Self::new), for numbers of inputs and outputs that are known only at run time.
+    #[track_caller]
+    pub fn dynamic(
+        body: impl for<'g> FnMut(&'g Graph, &[Tensor<'g>]) -> Vec<Tensor<'g>> + Send + 'a,
+    ) -> Self {
+        let (body, location) = (Box::new(body), Location::caller());
+        Self { body, arity: None, location, pack: |outputs| outputs, cache: Vec::new() }
+    }
+}
+
+impl<Outputs> Program<'_, Outputs> {
+    /// Runs the program, compiling it first if these input shapes are new.
+    ///
+    /// A run that fails changes no variable.
+    pub fn run(&mut self, store: &mut Store, inputs: impl Inputs) -> Result<Outputs> {
+        self.run_feeds(store, &inputs.feeds()).map(self.pack)
+    }
+
+    /// Compiles the program for these inputs without running it, and describes the result.
+    pub fn plan(&mut self, store: &Store, inputs: impl Inputs) -> Result<PlanSummary> {
+        let trace = self.trace(store, &inputs.feeds())?;
+        let (plan, _) = compile(&trace, store.options.fuse)?;
+        Ok(PlanSummary::new(&plan, &trace))
+    }
+
+    /// The graph for these inputs in Graphviz's DOT language, with control edges dashed.
+    ///
+    /// Its order is not checked, so this also shows a graph that does not compile.
+    pub fn to_dot(&mut self, store: &Store, inputs: impl Inputs) -> Result<String> {
+        Ok(dot::render(&self.trace(store, &inputs.feeds())?))
+    }
+
+    fn run_feeds(&mut self, store: &mut Store, feeds: &[Feed<'_>]) -> Result<Vec<Array>> {
+        let (types, bytes): (Vec<_>, Vec<_>) = feeds.iter().map(Feed::parts).unzip();
+        let identity = (store.variables.store_id(), store.revision);
+        let fits = |loaded: &Loaded| {
+            loaded.store == identity && loaded.inputs.iter().eq(types.iter().copied())
+        };
+        match self.cache.iter().position(fits) {
+            Some(position) => self.cache[..=position].rotate_right(1),
+            None => {
+                let trace = self.trace(store, feeds)?;
+                let (plan, checks) = compile(&trace, store.options.fuse)?;
+                self.cache.truncate(CACHED_PLANS - 1);
+                let executable =
+                    tracing::info_span!("load").in_scope(|| store.backend.load(Arc::new(plan)))?;
+                self.cache.insert(
+                    0,
+                    Loaded { store: identity, inputs: trace.inputs, executable, checks },
+                );
+            }
+        }
+        let _span = tracing::debug_span!("run", device = %store.device()).entered();
+        let loaded = &mut self.cache[0];
+        match store.backend.run(&mut loaded.executable, &bytes)? {
+            Outcome::Finished(outputs) => Ok(outputs),
+            Outcome::Faulted(fault) => Err(loaded.checks.explain(fault)),
+        }
+    }
+
+    fn trace(&mut self, store: &Store, feeds: &[Feed<'_>]) -> Result<Trace> {
+        let _span = tracing::info_span!("trace").entered();
+        if let Some(arity) = self.arity.filter(|&arity| arity != feeds.len()) {
+            return Err(error!(
+                InvalidArgument,
+                "the program takes {arity} inputs, got {}",
+                feeds.len()
+            )
+            .detail(format_args!("at {}", self.location))
+            .help("pass several inputs as a tuple, and none as `()`"));
+        }
+        let types: Vec<_> = feeds.iter().map(|feed| feed.parts().0.clone()).collect();
+        Graph::trace(Arc::clone(&store.variables), &types, self.location, &mut self.body)
+    }
+}
+
+impl<Outputs> fmt::Debug for Program<'_, Outputs> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Program at {} with {} plans", self.location, self.cache.len())
+    }
+}

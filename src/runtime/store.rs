@@ -1,0 +1,168 @@
+//! The variable store.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::sync::Arc;
+
+use super::{Device, Options};
+use crate::array::{Array, Scalar, TensorType};
+use crate::backend::Backend;
+use crate::error::{Result, ensure, error};
+use crate::graph::{Variable, VariableInfo, Variables};
+use crate::primitive::Stream;
+
+/// The name of the variable that holds the seed and step of random ops.
+const RANDOM_STATE: &str = "pergrad.random";
+
+/// Named buffers on one device, which only the assign ops of a running program change.
+pub struct Store {
+    device: Device,
+    pub(super) options: Options,
+    pub(super) variables: Arc<Variables>,
+    by_name: HashMap<String, Variable>,
+    /// Counts changes that could make a program's closure build a different graph.
+    pub(super) revision: usize,
+    pub(super) backend: Box<dyn Backend>,
+}
+
+/// The starting values of a parameter. Random ones depend only on the store's seed and the name.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Init {
+    /// This value everywhere.
+    Constant(f64),
+    /// Drawn evenly from between minus and plus this bound.
+    Uniform(f64),
+    /// Drawn from a normal distribution with mean 0 and this standard deviation.
+    Normal(f64),
+}
+
+impl Store {
+    /// An empty store with the default [`Options`].
+    pub fn new(device: Device) -> Result<Self> {
+        Self::with_options(device, Options::new())
+    }
+
+    /// An empty store.
+    pub fn with_options(device: Device, options: Options) -> Result<Self> {
+        let dtype = options.parameter_dtype;
+        ensure!(dtype.is_float(), DType, "parameters must be floats, not {dtype}");
+        ensure!(
+            options.backend.threads != Some(0),
+            InvalidArgument,
+            "at least one thread is needed"
+        );
+        let mut store = Self {
+            device,
+            options,
+            variables: Arc::new(Variables::new()),
+            by_name: HashMap::new(),
+            revision: 0,
+            backend: device.open(options.backend)?,
+        };
+        store.state(RANDOM_STATE, [options.seed as i64, 0])?;
+        Ok(store)
+    }
+
+    /// The device that holds the variables.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// Adds a variable with a starting value. One of floats is trainable.
+    pub fn variable(&mut self, name: &str, value: impl Into<Array>) -> Result<Variable> {
+        let value = value.into();
+        self.add(name, &value, value.dtype().is_float())
+    }
+
+    /// Adds a variable that is not trainable, such as a counter or a running mean.
+    pub fn state(&mut self, name: &str, value: impl Into<Array>) -> Result<Variable> {
+        self.add(name, &value.into(), false)
+    }
+
+    /// Adds a trainable variable of the store's parameter type.
+    pub fn parameter(&mut self, name: &str, shape: &[usize], init: Init) -> Result<Variable> {
+        let value = self.initial_value(name, shape, init)?;
+        self.add(name, &value, true)
+    }
+
+    /// What [`parameter`](Self::parameter) starts from.
+    pub(crate) fn initial_value(&self, name: &str, shape: &[usize], init: Init) -> Result<Array> {
+        let mut value = Array::zeros(self.options.parameter_dtype, shape)?;
+        let stream = Stream::new(self.options.seed).named(name);
+        value.fill_with(|position| {
+            Scalar::Float(match init {
+                Init::Constant(value) => value,
+                Init::Uniform(bound) => bound * (2.0 * stream.uniform(position as u64) - 1.0),
+                Init::Normal(deviation) => deviation * stream.normal(position as u64),
+            })
+        });
+        Ok(value)
+    }
+
+    /// A copy of a variable's value.
+    pub fn get(&self, variable: Variable) -> Result<Array> {
+        let ty = self.ty(variable)?;
+        let mut value = Array::zeros(ty.dtype, &ty.shape)?;
+        self.backend.read_variable(variable.index, value.bytes_mut())?;
+        Ok(value)
+    }
+
+    /// The variable of this name, if there is one.
+    pub fn find(&self, name: &str) -> Option<Variable> {
+        self.by_name.get(name).copied()
+    }
+
+    /// A variable's name.
+    pub fn name(&self, variable: Variable) -> Result<&str> {
+        Ok(&self.variables.get(variable)?.name)
+    }
+
+    /// A variable's shape.
+    pub fn shape(&self, variable: Variable) -> Result<&[usize]> {
+        Ok(&self.ty(variable)?.shape)
+    }
+
+    /// The trainable variables, oldest first.
+    pub fn parameters(&self) -> Vec<Variable> {
+        self.variables
+            .iter()
+            .filter(|(_, info)| info.trainable)
+            .map(|(variable, _)| variable)
+            .collect()
+    }
+
+    /// Freezes a variable, or thaws it. Optimisers leave a frozen one, and its state, as they are.
+    pub fn set_trainable(&mut self, variable: Variable, trainable: bool) -> Result<()> {
+        let info = Arc::make_mut(&mut self.variables).get_mut(variable)?;
+        let VariableInfo { name, ty, .. } = &info;
+        ensure!(!trainable || ty.dtype.is_float(), DType, "`{name}` is {ty}, so cannot be trained");
+        self.revision += usize::from(info.trainable != trainable);
+        info.trainable = trainable;
+        Ok(())
+    }
+
+    pub(crate) fn ty(&self, variable: Variable) -> Result<&TensorType> {
+        Ok(&self.variables.get(variable)?.ty)
+    }
+
+    fn add(&mut self, name: &str, value: &Array, trainable: bool) -> Result<Variable> {
+        if self.by_name.contains_key(name) {
+            return Err(error!(InvalidArgument, "the store already has a variable named `{name}`")
+                .help("give each layer its own name; to share a weight, copy its `Variable`"));
+        }
+        self.backend.add_variable(value.bytes())?;
+        let info = VariableInfo { name: name.to_owned(), ty: value.ty().clone(), trainable };
+        let variable = Arc::make_mut(&mut self.variables).push(info);
+        self.by_name.insert(name.to_owned(), variable);
+        Ok(variable)
+    }
+}
+
+impl fmt::Debug for Store {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Store on {} ", self.device)?;
+        let entries = self.variables.iter().map(|(_, info)| (&info.name, info.ty.to_string()));
+        f.debug_map().entries(entries).finish()
+    }
+}
