@@ -1,6 +1,6 @@
 //! Convolution layers.
 
-use super::{fan_in_uniform, layer, read_like};
+use super::{fan_in_uniform, layer, per_channel, read_like};
 use crate::error::{Result, ensure};
 use crate::graph::{Tensor, Variable};
 use crate::ops::{PerAxis, Sliding};
@@ -51,16 +51,9 @@ impl Conv {
                 true => x.conv_transpose(weight, &self.sliding),
                 false => x.conv(weight, &self.sliding),
             };
-            Ok(self.bias.map_or(y, |bias| y + per_channel(read_like(bias, x), y)))
+            self.bias.map_or(Ok(y), |bias| Ok(y + per_channel(bias, y)?))
         })
     }
-}
-
-/// A vector, shaped to broadcast along axis 1 of `like`.
-pub(super) fn per_channel<'g>(values: Tensor<'g>, like: Tensor<'g>) -> Tensor<'g> {
-    let mut shape = vec![values.numel()];
-    shape.resize(like.rank().max(2) - 1, 1);
-    values.reshape(shape)
 }
 
 impl ConvOptions {

@@ -1,6 +1,6 @@
 //! The fully connected layer.
 
-use super::{fan_in_uniform, layer, read_like};
+use super::{fan_in_uniform, layer, per_feature, read_like};
 use crate::error::Result;
 use crate::graph::{Tensor, Variable};
 use crate::runtime::Store;
@@ -46,8 +46,12 @@ impl Linear {
     /// Maps `[.., inputs]` to `[.., outputs]`.
     #[track_caller]
     pub fn forward<'g>(&self, x: Tensor<'g>) -> Tensor<'g> {
-        layer(self.weight, x, || {
-            Ok(x.linear(read_like(self.weight, x), self.bias.map(|bias| read_like(bias, x))))
-        })
+        layer(self.weight, x, || self.project(x))
+    }
+
+    /// [`forward`](Self::forward), as a part of another layer.
+    pub(super) fn project<'g>(&self, x: Tensor<'g>) -> Result<Tensor<'g>> {
+        let y = x.linear(read_like(self.weight, x), None);
+        self.bias.map_or(Ok(y), |bias| Ok(y + per_feature(bias, y)?))
     }
 }
