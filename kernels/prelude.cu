@@ -1,7 +1,8 @@
 // What every kernel starts from. NVRTC has no headers, so this includes none.
 
 #define DEVICE __device__ __forceinline__
-#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads)
+// Without the 1, the assembler spills registers in order to fit more blocks on a multiprocessor.
+#define KERNEL(threads) extern "C" __global__ void __launch_bounds__(threads, 1)
 #define UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 
 using f32 = float;
@@ -79,34 +80,31 @@ template <class T, int N> union Vector {
     static constexpr int WORDS = N * sizeof(T) / sizeof(Type);
     Type words[WORDS];
     T elements[N];
-};
 
-template <class W, int N, class T> DEVICE void load_vector(W (&values)[N], const T* from) {
-    using V = Vector<T, N>;
-    if constexpr (N == 1) {
-        values[0] = widen(*from);
-    } else {
-        V vector;
-        UNROLLED(i, V::WORDS) vector.words[i] = ((const typename V::Type*)from)[i];
-        UNROLLED(j, N) values[j] = widen(vector.elements[j]);
+    DEVICE void read(const T* from) { UNROLLED(i, WORDS) words[i] = ((const Type*)from)[i]; }
+
+    // Lanes that the mask leaves out are zero.
+    template <class Mask> DEVICE void read(const T* from, Mask mask) {
+        UNROLLED(i, WORDS) words[i] = {};
+        if (mask.all()) {
+            read(from);
+        } else if constexpr (Mask::CAN_BE_PARTIAL) {
+            if (mask.any()) UNROLLED(j, N) if (mask.has(j)) elements[j] = from[j];
+        }
     }
-}
+};
 
 template <class W, int N, class T> DEVICE void store_vector(T* to, const W (&values)[N]) {
     using V = Vector<T, N>;
-    if constexpr (N == 1) {
-        *to = narrow<T>(values[0]);
-    } else {
-        V vector;
-        UNROLLED(j, N) vector.elements[j] = narrow<T>(values[j]);
-        UNROLLED(i, V::WORDS) ((typename V::Type*)to)[i] = vector.words[i];
-    }
+    V vector;
+    UNROLLED(j, N) vector.elements[j] = narrow<T>(values[j]);
+    UNROLLED(i, V::WORDS) ((typename V::Type*)to)[i] = vector.words[i];
 }
 
 template <class W, int N, class T> DEVICE void add_vector(W (&sum)[N], const T* from) {
-    W values[N];
-    load_vector(values, from);
-    UNROLLED(j, N) sum[j] += values[j];
+    Vector<T, N> vector;
+    vector.read(from);
+    UNROLLED(j, N) sum[j] += widen(vector.elements[j]);
 }
 
 // Which lanes of a vector are inside the domain: all or none.
@@ -119,23 +117,13 @@ struct Whole {
 };
 
 // The same for a vector that starts at column `first` and may hang over either end of a row.
-template <class Index, int N> struct Ragged {
+template <class Index, class Offset, int N> struct Ragged {
     static constexpr bool CAN_BE_PARTIAL = true;
     Index first, columns;
     DEVICE bool any() const { return columns > 0 && first < columns; }
     DEVICE bool all() const { return first >= 0 && first + N <= columns; }
-    DEVICE bool has(int j) const { return first + j >= 0 && first + j < columns; }
+    DEVICE bool has(int j) const { return (Offset)(first + j) < (Offset)columns; }
 };
-
-template <class W, int N, class T, class Mask>
-DEVICE void load(W (&values)[N], const T* from, Mask mask) {
-    UNROLLED(j, N) values[j] = 0;
-    if (mask.all()) {
-        load_vector(values, from);
-    } else if constexpr (Mask::CAN_BE_PARTIAL) {
-        UNROLLED(j, N) if (mask.has(j)) values[j] = widen(from[j]);
-    }
-}
 
 template <class W, int N, class T, class Mask>
 DEVICE void store(T* to, const W (&values)[N], Mask mask) {
@@ -265,10 +253,23 @@ template <class Op, int LANES, int THREADS, class W, int N> DEVICE void reduce_c
     }
 }
 
-// sum(exp(x - shift)) for a shift that is not known until the row has been read. It is kept
-// relative to the largest value so far, so softmax finds its maximum and its sum in one pass.
-template <class W> struct ExpSum {
+// The same for a whole block, and safe to call again at once.
+template <class Op, int THREADS, class W> DEVICE W reduce_block(W x) {
+    __shared__ W warps[THREADS / WARP];
+    x = reduce_row<Op, THREADS>(x, warps);
+    __syncthreads();
+    return x;
+}
+
+// ---- Sums of f(x - shift), for a shift that is not known until the row has been read ----
+//
+// Each is kept relative to an estimate of the shift, and corrected by `relative_to` at the end.
+
+// For softmax, which so finds its maximum and its sum in one pass.
+template <class W> struct SumOfExponentials {
     W peak, sum;
+
+    static DEVICE SumOfExponentials empty() { return {__uint_as_float(0xff800000), 0}; }
 
     // Subtracting an infinite peak would turn terms that should be 0 or infinite into NaN.
     static DEVICE W finite(W x) { return x - x == 0 ? x : (W)0; }
@@ -276,12 +277,45 @@ template <class W> struct ExpSum {
     DEVICE W relative_to(W shift) const { return sum * exp(peak - shift); }
 
     template <int N, class Mask> DEVICE void include(const W (&x)[N], Mask mask) {
-        W higher = peak;
-        UNROLLED(j, N) if (mask.has(j)) higher = fmax(higher, x[j]);
+        W terms[N], higher = peak;
+        UNROLLED(j, N) terms[j] = mask.has(j) ? x[j] : empty().peak;
+        UNROLLED(j, N) higher = fmax(higher, terms[j]);
         const W shift = finite(higher);
         W total = relative_to(shift);
-        UNROLLED(j, N) total += mask.has(j) ? exp(x[j] - shift) : (W)0;
-        peak = higher;
-        sum = total;
+        UNROLLED(j, N) total += exp(terms[j] - shift);
+        *this = {higher, total};
+    }
+
+    template <int THREADS> DEVICE SumOfExponentials over_block() const {
+        const W highest = reduce_block<Max, THREADS>(peak);
+        return {highest, reduce_block<Sum, THREADS>(relative_to(finite(highest)))};
+    }
+};
+
+// For a variance, which so comes in the same pass as its mean, and with no cancellation.
+template <class W> struct SumOfSquares {
+    W count, mean, sum;
+
+    static DEVICE SumOfSquares empty() { return {0, 0, 0}; }
+
+    DEVICE W relative_to(W shift) const { return sum + count * (mean - shift) * (mean - shift); }
+
+    // At least one lane must be inside.
+    template <int N, class Mask> DEVICE void include(const W (&x)[N], Mask mask) {
+        W more = count, excess = 0;
+        UNROLLED(j, N) if (mask.has(j)) {
+            more += 1;
+            excess += x[j] - mean;
+        }
+        const W moved = mean + excess / more;
+        W total = relative_to(moved);
+        UNROLLED(j, N) if (mask.has(j)) total += (x[j] - moved) * (x[j] - moved);
+        *this = {more, moved, total};
+    }
+
+    template <int THREADS> DEVICE SumOfSquares over_block() const {
+        const W all = reduce_block<Sum, THREADS>(count);
+        const W center = reduce_block<Sum, THREADS>(mean * (count / fmax(all, (W)1)));
+        return {all, center, reduce_block<Sum, THREADS>(relative_to(center))};
     }
 };

@@ -7,7 +7,7 @@ const MIN_BYTES: usize = 64 << 10;
 /// A run that moves more than this synchronises each time that the buffer fills.
 pub(super) const MAX_BYTES: usize = 64 << 20;
 /// Large copies go in pieces, so that the host fills one while the GPU takes the one before.
-const PIECE_BYTES: usize = 2 << 20;
+const PIECE_BYTES: usize = 512 << 10;
 /// Each piece starts on a cache line.
 const PIECE_ALIGNMENT: usize = 64;
 

@@ -100,6 +100,7 @@ impl Blas {
             DType::F32 if tf32 => Compute::CUBLAS_COMPUTE_32F_FAST_TF32,
             _ => Compute::CUBLAS_COMPUTE_32F,
         };
+        let algorithm = sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT;
         let start = |operand: Operand<A>| address(operand.start) as *mut c_void;
         let operation = |operand: Operand<A>| match operand.transposed {
             true => Operation::CUBLAS_OP_T,
@@ -111,15 +112,27 @@ impl Blas {
         // SAFETY: the scales are the only host memory, have the compute type, and are read at once.
         #[rustfmt::skip]
         let status = unsafe {
-            sys::cublasGemmStridedBatchedEx(
-                self.handle, operation(b), operation(a), n, m, k,
-                alpha,
-                start(b), data_type(b.dtype), b.leading, b.batch_stride,
-                start(a), data_type(a.dtype), a.leading, a.batch_stride,
-                beta,
-                start(c), data_type(c.dtype), c.leading, c.batch_stride,
-                batch, compute, sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
-            )
+            match batch {
+                // The plain call has the widest choice of kernels, such as those that split `k`.
+                1 => sys::cublasGemmEx(
+                    self.handle, operation(b), operation(a), n, m, k,
+                    alpha,
+                    start(b), data_type(b.dtype), b.leading,
+                    start(a), data_type(a.dtype), a.leading,
+                    beta,
+                    start(c), data_type(c.dtype), c.leading,
+                    compute, algorithm,
+                ),
+                _ => sys::cublasGemmStridedBatchedEx(
+                    self.handle, operation(b), operation(a), n, m, k,
+                    alpha,
+                    start(b), data_type(b.dtype), b.leading, b.batch_stride,
+                    start(a), data_type(a.dtype), a.leading, a.batch_stride,
+                    beta,
+                    start(c), data_type(c.dtype), c.leading, c.batch_stride,
+                    batch, compute, algorithm,
+                ),
+            }
         };
         check(
             &format!("multiply {0}[{batch}, {m}, {k}] by {0}[{batch}, {k}, {n}]", a.dtype),

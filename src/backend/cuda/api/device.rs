@@ -41,11 +41,14 @@ impl Properties {
     /// Every GPU, of which there is at least one. Fails unless all the libraries are usable.
     pub fn all() -> Result<Vec<Self>> {
         let driver = libraries::load()?;
-        Nvrtc::get()?.check_driver(driver)?;
+        let nvrtc = Nvrtc::get()?;
+        nvrtc.check_driver(driver)?;
         let query = || (0..result::device::get_count()?).map(Self::query).collect();
         let all: Vec<Self> = check("list the GPUs", query())
             .map_err(|cause| error!(DeviceUnavailable, "{cause}"))?;
-        if all.is_empty() { Err(libraries::no_device()) } else { Ok(all) }
+        let newest = all.iter().map(|gpu| gpu.architecture).max();
+        nvrtc.targets(newest.ok_or_else(libraries::no_device)?)?;
+        Ok(all)
     }
 
     fn query(ordinal: i32) -> Result<Self, DriverError> {
@@ -100,6 +103,7 @@ impl Device {
             return Err(listed
                 .fold(error, |error, (n, gpu)| error.detail(format_args!("cuda:{n} is {gpu}"))));
         };
+        Nvrtc::get()?.targets(properties.architecture)?;
         // SAFETY: the handle came from the driver.
         let context = unsafe { result::primary_ctx::retain(properties.handle) };
         let context = check(format_args!("open cuda:{ordinal}"), context)?;

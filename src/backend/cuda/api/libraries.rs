@@ -58,7 +58,7 @@ pub(super) const CUBLAS: Component = Component {
     name: "cublas",
     companion: "cublasLt",
     symbols: "cublasCreate_v2 cublasDestroy_v2 cublasSetStream_v2 cublasSetWorkspace_v2 \
-        cublasSetMathMode cublasGemmStridedBatchedEx",
+        cublasSetMathMode cublasGemmEx cublasGemmStridedBatchedEx",
     wheel: "nvidia-cublas",
     conda_package: "libcublas",
     is_present: cublas::sys::is_culib_present,

@@ -105,8 +105,9 @@ impl Stream {
     /// `queue` must not allocate, free or load anything.
     pub fn capture(&self, queue: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let _exclusive = self.device.exclusive()?;
-        // Other threads, and other libraries on them, stay free to use the GPU.
-        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
+        // The stricter modes would fail any allocation that cuBLAS makes on its first use of a
+        // kernel, or that another library makes on another thread.
+        let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the stream is alive.
         check("begin a graph", unsafe { result::stream::begin_capture(self.handle, mode) })?;
         let queued = queue();

@@ -16,6 +16,18 @@ pub(super) fn lower(lowering: &mut Lowering, conv: &Conv) -> Result<()> {
     let dtype = lowering.dtype(conv.input.buffer);
     let shape = Shape::of(conv);
     let sums_images = conv.pass == ConvPass::WeightGradient && conv.images > 1;
+    if sums_images && sums_are_small(lowering, conv) {
+        // A product for each image fills the GPU, however few results one product has.
+        let sets = conv.sets * conv.images;
+        let weight = lowering.scratch(dtype.widened(), sets * shape.weight);
+        lower(lowering, &Conv { sets, images: 1, weight, ..*conv })?;
+        return rows::sum_parts(
+            lowering,
+            weight,
+            conv.weight,
+            [conv.sets, conv.images, shape.weight],
+        );
+    }
     if conv.windows.iter().all(is_pointwise) && !sums_images {
         // The input is its own patches.
         return multiply(lowering, conv, conv.input);
@@ -57,6 +69,14 @@ pub(super) fn lower(lowering: &mut Lowering, conv: &Conv) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Whether a weight gradient for each image is less to write than the images are to rearrange.
+fn sums_are_small(lowering: &Lowering, conv: &Conv) -> bool {
+    let (dtype, shape) = (lowering.dtype(conv.input.buffer), Shape::of(conv));
+    let bytes = shape.weight * dtype.widened().size();
+    bytes <= (shape.patches + shape.output) * dtype.size()
+        && conv.sets * conv.images * bytes <= lowering.limits.unfolded_bytes
 }
 
 fn is_pointwise(window: &Window) -> bool {

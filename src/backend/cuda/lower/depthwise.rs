@@ -50,7 +50,7 @@ fn weight_gradient(lowering: &mut Lowering, conv: &Conv) -> Result<()> {
     template(lowering, conv, files::DEPTHWISE_WEIGHT_GRADIENT, threads.max(parts * len))
         .alias("Result", lowering.dtype(sums.buffer))
         .launch(lowering, threads, &arguments)?;
-    if parts > 1 { rows::sum_parts(lowering, sums, conv.weight, parts, len) } else { Ok(()) }
+    if parts > 1 { rows::sum_parts(lowering, sums, conv.weight, [1, parts, len]) } else { Ok(()) }
 }
 
 fn template(lowering: &Lowering, conv: &Conv, file: File, reach: usize) -> Template {

@@ -7,7 +7,7 @@ use super::body::Body;
 use super::code::emit;
 use super::column_sinks::ColumnSinks;
 use super::expression::literal;
-use super::flow::{Pass, RowReduction};
+use super::flow::{Online, Pass, RowReduction};
 use super::schedule::{Schedule, Walk};
 use super::signature::Signature;
 use crate::array::DType;
@@ -15,7 +15,6 @@ use crate::backend::cuda::lower::{Grid, Lowering};
 use crate::backend::cuda::source::c_type;
 use crate::error::Result;
 use crate::plan::{Region, RowProgram, Sink, ValueId};
-use crate::primitive::Reduction;
 
 /// A block with column sinks goes down the rows at least this many times, if there are enough.
 const MIN_ROUNDS: usize = 4;
@@ -34,8 +33,8 @@ pub(super) fn lower(
         ColumnSinks::new(lowering, program, size.groups, size.rows / (MIN_ROUNDS * depth));
     let mut partials = HashMap::new();
     if let Walk::Split(splits) = walk {
-        for &RowReduction { result, shift, .. } in flow.reductions() {
-            let len = size.rows * splits * if shift.is_some() { 2 } else { 1 };
+        for &RowReduction { result, online, .. } in flow.reductions() {
+            let len = size.rows * splits * online.map_or(1, |_| Online::MAX_FIELDS);
             partials.insert(result, lowering.scratch(program.values[result.0].dtype, len));
         }
     }
@@ -71,7 +70,7 @@ struct Kernel<'a> {
     body: Body<'a>,
     schedule: &'a Schedule,
     columns: &'a ColumnSinks<'a>,
-    /// For split rows, each reduction's `[rows, splits]` results, which are pairs if it is online.
+    /// For split rows, each reduction's `[rows, splits]` running results.
     partials: &'a HashMap<ValueId, Region>,
     /// The values that an earlier pass has left in registers.
     computed: HashSet<ValueId>,
@@ -88,7 +87,7 @@ impl Kernel<'_> {
             if is_split && stage < last_stage {
                 pass.reductions.iter().for_each(|reduction| self.load_partial(reduction));
             } else if !pass.is_empty() {
-                self.walk(pass);
+                self.walk(stage, pass);
             }
         }
         if is_split {
@@ -113,6 +112,9 @@ impl Kernel<'_> {
         let size = Size::of(self.body.program);
         self.body.signature.counts(&[("columns", size.columns)]);
         emit!(self.body, "const int lane = threadIdx.x % LANES;");
+        if vectors.ragged.is_none() {
+            emit!(self.body, "const int shift = 0;");
+        }
         self.declare_shared();
 
         let blocks = match *walk {
@@ -148,15 +150,12 @@ impl Kernel<'_> {
             }
         };
 
-        match &vectors.ragged {
-            None => emit!(self.body, "const int shift = 0;"),
-            Some(position) => {
-                let mut strides = position.strides.clone();
-                strides.last_mut().into_iter().for_each(|stride| *stride = 0);
-                let start = self.body.signature.position(&strides);
-                self.body.signature.counts(&[("phase", position.offset % vectors.width)]);
-                emit!(self.body, "const int shift = (phase + {start}) & (WIDTH - 1);");
-            }
+        if let Some(position) = &vectors.ragged {
+            let mut strides = position.strides.clone();
+            strides.last_mut().into_iter().for_each(|stride| *stride = 0);
+            let start = self.body.signature.position(&strides);
+            self.body.signature.counts(&[("phase", position.offset % vectors.width)]);
+            emit!(self.body, "const int shift = (phase + {start}) & (WIDTH - 1);");
         }
         if *walk == Walk::Elementwise {
             // An idle thread must not even load a scalar, which another may be updating in place.
@@ -193,7 +192,7 @@ impl Kernel<'_> {
                 emit!(self.body, "{} total{}[SLOTS][WIDTH];", c_type(sink.dtype), sink.index);
             }
             let (total, identity) = (column_total(schedule, sink.index), sink.identity());
-            self.each_chunk("0", |body| {
+            self.each_chunk(false, |body| {
                 emit!(body, "UNROLLED(k, SLOTS) UNROLLED(j, WIDTH) {total} = {identity};");
             });
         }
@@ -212,11 +211,10 @@ impl Kernel<'_> {
             self.body,
             "if (LANES > WARP) __syncthreads();
              }}
-             const bool live = true;
-             const int shift = 0;"
+             const bool live = true;"
         );
         let header = self.slot_header();
-        self.each_chunk("0", |body| {
+        self.each_chunk(false, |body| {
             body.each_slot(&header, |body| {
                 for sink in &columns.sinks {
                     sink.store(body, &column_total(schedule, sink.index));
@@ -229,28 +227,27 @@ impl Kernel<'_> {
         let base = if self.schedule.walk == Walk::Registers { "" } else { "base + " };
         let mask = match self.schedule.vectors.ragged {
             None => "Whole mask = {live && column < columns}",
-            Some(_) => "Ragged<Index, WIDTH> mask = {column, live ? columns : 0}",
+            Some(_) => "Ragged<Index, Offset, WIDTH> mask = {column, live ? columns : 0}",
         };
         format!("const Index column = {base}(k * LANES + lane) * WIDTH - shift;\nconst {mask};")
     }
 
-    /// Runs `statements` for each of this block's chunks of a row that starts `shift` early.
-    fn each_chunk(&mut self, shift: &str, statements: impl FnOnce(&mut Body)) {
-        let (first, step) = match self.schedule.walk {
+    /// Runs `statements` for each of this block's chunks of a row.
+    fn each_chunk(&mut self, is_backwards: bool, statements: impl FnOnce(&mut Body)) {
+        let range = match self.schedule.walk {
             Walk::Elementwise | Walk::Registers => return statements(&mut self.body),
-            Walk::Shared(_) | Walk::Streamed => ("0", "CHUNK"),
-            Walk::Split(_) => ("tile * CHUNK", "tiles * CHUNK"),
+            Walk::Split(_) => "base = tile * CHUNK; base < columns + shift; base += tiles * CHUNK",
+            _ if is_backwards => {
+                "base = (columns + shift - 1) / CHUNK * CHUNK; base >= 0; base -= CHUNK"
+            }
+            _ => "base = 0; base < columns + shift; base += CHUNK",
         };
-        emit!(
-            self.body,
-            "#pragma unroll 1
-             for (Index base = {first}; base < columns + {shift}; base += {step}) {{"
-        );
+        emit!(self.body, "#pragma unroll 1\nfor (Index {range}) {{");
         statements(&mut self.body);
         emit!(self.body, "}}");
     }
 
-    fn walk(&mut self, pass: &Pass) {
+    fn walk(&mut self, stage: usize, pass: &Pass) {
         pass.reductions.iter().for_each(|reduction| self.start(reduction));
         let (schedule, header) = (self.schedule, self.slot_header());
         let mut values = pass.values.clone();
@@ -261,8 +258,12 @@ impl Kernel<'_> {
             if let Walk::Shared(held) = &schedule.walk { held.clone() } else { Vec::new() };
         to_hold.retain(|id| values.contains(id) && !self.body.copies.contains_key(id));
 
-        self.each_chunk("shift", |body| {
-            body.chunk(&header, &values, |body| {
+        // A row's end was read last, so it is the part most likely to be in the cache still.
+        let is_backwards = schedule.walk == Walk::Streamed && stage % 2 == 1;
+        // Only a chunk in registers is fitted to the row. Any other may be mostly past its end.
+        let skips_outside = schedule.walk != Walk::Registers;
+        self.each_chunk(is_backwards, |body| {
+            body.chunk(&header, skips_outside, &values, |body| {
                 for &id in &to_hold {
                     emit!(body, "UNROLLED(j, WIDTH) held{}[{CELL}] = {};", id.0, body.name(id));
                 }
@@ -281,20 +282,21 @@ impl Kernel<'_> {
         // With no lane loop around a scalar, `j` is zero.
         let cell =
             if schedule.vectors.width == 1 { CELL.replace('j', "0") } else { CELL.to_owned() };
-        self.body.copies.extend(to_hold.iter().map(|&id| (id, format!("held{}[{cell}]", id.0))));
+        let read_back = |id: ValueId| format!("mask.any() ? held{}[{cell}] : 0", id.0);
+        self.body.copies.extend(to_hold.iter().map(|&id| (id, read_back(id))));
     }
 
     /// Declares a thread's running result for a reduction.
     fn start(&mut self, reduction: &RowReduction) {
         let (id, dtype) = (reduction.result.0, self.dtype(reduction));
-        let identity = |kind: Reduction| literal(dtype, kind.identity(dtype));
-        match reduction.shift {
+        let c_type = c_type(dtype);
+        match reduction.online {
             None => {
-                emit!(self.body, "{} running{id} = {};", c_type(dtype), identity(reduction.kind))
+                let identity = literal(dtype, reduction.kind.identity(dtype));
+                emit!(self.body, "{c_type} running{id} = {identity};");
             }
-            Some(_) => {
-                let lowest = identity(Reduction::Max);
-                emit!(self.body, "ExpSum<{}> running{id} = {{{lowest}, 0}};", c_type(dtype));
+            Some(Online { accumulator, .. }) => {
+                emit!(self.body, "auto running{id} = {accumulator}<{c_type}>::empty();");
             }
         }
     }
@@ -303,36 +305,29 @@ impl Kernel<'_> {
         let Some(reduction) = self.schedule.flow.reductions().find(|r| r.result == id) else {
             return self.body.define_outer(id);
         };
-        let running = match reduction.shift {
-            None => format!("running{}", id.0),
-            Some(shift) => format!("running{}.relative_to({})", id.0, self.body.name(shift)),
+        let (c_type, kind, id) = (self.body.c_type(id), reduction.kind, id.0);
+        let running = match reduction.online {
+            None => format!("running{id}"),
+            Some(online) => format!("running{id}.relative_to({})", self.body.name(online.shift)),
         };
-        self.reduce(&format!("v{}", id.0), self.dtype(reduction), reduction.kind, &running);
-    }
-
-    /// Defines `name` as the combination of `running` over the threads of a row.
-    fn reduce(&mut self, name: &str, dtype: DType, kind: Reduction, running: &str) {
         emit!(
             self.body,
-            "__shared__ {0} {name}_warps[THREADS / WARP];
-             const {0} {name} = reduce_row<{kind:?}, LANES>({running}, {name}_warps);",
-            c_type(dtype)
+            "__shared__ {c_type} warps{id}[THREADS / WARP];
+             const {c_type} v{id} = reduce_row<{kind:?}, LANES>({running}, warps{id});"
         );
     }
 
     fn store_partial(&mut self, reduction: &RowReduction) {
-        let (id, dtype) = (reduction.result.0, self.dtype(reduction));
-        let mut partial = format!("partial{id}");
-        if reduction.shift.is_some() {
-            self.reduce(&format!("peak{id}"), dtype, Reduction::Max, &format!("running{id}.peak"));
-            let sum = format!("running{id}.relative_to(running{id}.finite(peak{id}))");
-            self.reduce(&partial, dtype, Reduction::Sum, &sum);
-            partial = format!("{{peak{id}, {partial}}}");
-        } else {
-            self.reduce(&partial, dtype, reduction.kind, &format!("running{id}"));
-        }
-        let partials = self.partials(reduction);
-        emit!(self.body, "if (lane == 0) {partials}[row * splits + tile] = {partial};");
+        let (id, kind, partials) = (reduction.result.0, reduction.kind, self.partials(reduction));
+        let partial = match reduction.online {
+            None => format!("reduce_block<{kind:?}, THREADS>(running{id})"),
+            Some(_) => format!("running{id}.over_block<THREADS>()"),
+        };
+        emit!(
+            self.body,
+            "running{id} = {partial};
+             if (lane == 0) {partials}[row * splits + tile] = running{id};"
+        );
     }
 
     /// Each thread takes one block's result from an earlier launch as its own running result.
@@ -354,8 +349,8 @@ impl Kernel<'_> {
 }
 
 fn accumulate(body: &mut Body, reduction: &RowReduction) {
-    let &RowReduction { result, kind, operand, shift } = reduction;
-    if shift.is_some() {
+    let &RowReduction { result, kind, operand, online } = reduction;
+    if online.is_some() {
         body.open_lanes(body.c_type(operand), &body.name(operand));
         emit!(body, "running{}.include(lanes, mask);\n}}", result.0);
     } else {

@@ -2,7 +2,7 @@
 //!
 //! A kernel defines `live`, false for a thread with no row, and gives a slot header: statements
 //! that set the counters for slot `k`, and `mask`, which says which of its lanes `j` are inside.
-//! Threads outside the domain still compute, on zeros, so as to take part in every barrier.
+//! Threads outside the domain load zeros and store nothing, but take part in every barrier.
 
 use std::collections::HashMap;
 
@@ -52,22 +52,53 @@ impl<'a> Body<'a> {
     }
 
     /// Computes `values` for one chunk, and runs `finish` at the end of each slot.
-    pub fn chunk(&mut self, header: &str, values: &[ValueId], finish: impl FnOnce(&mut Self)) {
+    /// `skips_outside` branches around the arithmetic of slots with no lane inside.
+    pub fn chunk(
+        &mut self,
+        header: &str,
+        skips_outside: bool,
+        values: &[ValueId],
+        finish: impl FnOnce(&mut Self),
+    ) {
         for &id in values {
             let lanes = if self.flow.scopes[id.0] == Scope::Lane { "[WIDTH]" } else { "" };
             emit!(self, "{} v{}[SLOTS]{lanes};", self.c_type(id), id.0);
         }
-        let reads = values.iter().copied().filter(|id| {
-            let instruction = &self.program.values[id.0].instruction;
-            matches!(instruction, Instruction::Load(_) | Instruction::Gather { .. })
+        // Even widening an element waits for it to arrive, so vectors are left packed until all
+        // the loads are under way. Only the index of a gather has to be waited for.
+        let program = self.program;
+        let instruction = |id: ValueId| &program.values[id.0].instruction;
+        let indices = values.iter().filter_map(|&id| match *instruction(id) {
+            Instruction::Gather { index, .. } => Some(index),
+            _ => None,
         });
-        let for_reads = self.flow.ancestry(self.program, reads.collect());
-        let (early, late): (Vec<_>, Vec<_>) = values.iter().partition(|id| for_reads.contains(id));
+        let for_indices = self.flow.ancestry(self.program, indices.collect());
+        let (mut early, mut late) = (Vec::new(), Vec::new());
+        for &id in values {
+            let is_read =
+                matches!(instruction(id), Instruction::Load(_) | Instruction::Gather { .. });
+            let is_needed_early = for_indices.contains(&id);
+            if let Some(address) = self.declare_vector(id) {
+                early.push((Scope::Slot, format!("packed{}[k].read({address}, mask);", id.0)));
+                let unpack = format!("v{0}[k][j] = widen(packed{0}[k].elements[j]);", id.0);
+                if is_needed_early { &mut early } else { &mut late }.push((Scope::Lane, unpack));
+            } else {
+                let expression =
+                    self.copies.get(&id).cloned().unwrap_or_else(|| self.expression(id));
+                let statement =
+                    (self.flow.scopes[id.0], format!("{} = {expression};", self.name(id)));
+                if is_read || is_needed_early { &mut early } else { &mut late }.push(statement);
+            }
+        }
+
         if !early.is_empty() {
-            self.each_slot(header, |body| body.compute(&early));
+            self.each_slot(header, |body| body.add_by_scope(&early));
         }
         self.each_slot(header, |body| {
-            body.compute(&late);
+            if skips_outside {
+                emit!(body, "if (!mask.any()) continue;");
+            }
+            body.add_by_scope(&late);
             finish(body);
         });
     }
@@ -78,38 +109,36 @@ impl<'a> Body<'a> {
         emit!(self, "}}");
     }
 
-    fn compute(&mut self, values: &[ValueId]) {
-        let mut by_lane = Vec::new();
-        for &id in values {
-            if let Some(address) = self.vector_address(id) {
-                emit!(self, "load(v{}[k], {address}, mask);", id.0);
-                continue;
-            }
-            let expression = self.copies.get(&id).cloned().unwrap_or_else(|| self.expression(id));
-            let statement = format!("{} = {expression};", self.name(id));
-            match self.flow.scopes[id.0] {
-                Scope::Lane => by_lane.push(statement),
-                _ => self.code.add(&statement),
-            }
-        }
-        if !by_lane.is_empty() {
-            emit!(self, "UNROLLED(j, WIDTH) {{\n{}\n}}", by_lane.join("\n"));
+    /// Adds a slot's statements, then one loop for those of its lanes.
+    fn add_by_scope(&mut self, statements: &[(Scope, String)]) {
+        let of =
+            |scope| statements.iter().filter(move |(own, _)| *own == scope).map(|(_, text)| text);
+        of(Scope::Slot).for_each(|statement| self.code.add(statement));
+        if of(Scope::Lane).next().is_some() {
+            emit!(self, "UNROLLED(j, WIDTH) {{");
+            of(Scope::Lane).for_each(|statement| self.code.add(statement));
+            emit!(self, "}}");
         }
     }
 
-    /// Where a value's vector is, if it can be loaded whole.
-    fn vector_address(&mut self, id: ValueId) -> Option<String> {
-        match self.program.values[id.0].instruction {
-            Instruction::Load(ref access) if !self.copies.contains_key(&id) => self.address(access),
+    /// If a value can be read as whole vectors, declares them and returns their address.
+    fn declare_vector(&mut self, id: ValueId) -> Option<String> {
+        let (access, address) = match self.program.values[id.0].instruction {
+            Instruction::Load(ref access) if !self.copies.contains_key(&id) => {
+                (access, self.address(access)?)
+            }
             Instruction::Gather { ref table, index, stride, extent }
                 if self.flow.scopes[index.0] != Scope::Lane
                     && stride % self.vectors.width as isize == 0 =>
             {
                 let address = self.address(table)?;
-                Some(format!("{address} + {}", self.gather_step(index, stride, extent)))
+                (table, format!("{address} + {}", self.gather_step(index, stride, extent)))
             }
-            _ => None,
-        }
+            _ => return None,
+        };
+        let stored = c_type(self.lowering.dtype(access.buffer));
+        emit!(self, "Vector<{stored}, WIDTH> packed{}[SLOTS];", id.0);
+        Some(address)
     }
 
     fn address(&mut self, access: &Access) -> Option<String> {

@@ -70,7 +70,7 @@ fn write(body: &mut Body, columns: &ColumnSinks) {
     // Row values change from slot to slot here, so they are computed with the rest.
     let mut roots = flow.passes[0].values.clone();
     roots.extend(program.sinks.iter().map(Sink::value));
-    body.chunk(header, &flow.ancestry(program, roots), |body| {
+    body.chunk(header, true, &flow.ancestry(program, roots), |body| {
         for (index, sink) in program.sinks.iter().enumerate() {
             match *sink {
                 Sink::Element(ref access, value) => body.store(access, value),

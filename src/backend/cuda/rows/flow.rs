@@ -20,8 +20,20 @@ pub(super) struct RowReduction {
     pub result: ValueId,
     pub kind: Reduction,
     pub operand: ValueId,
-    /// Set when this is `sum(exp(operand - shift))`, taken before `shift` is known.
-    pub shift: Option<ValueId>,
+    /// Set when this is `sum(f(operand - shift))`, taken before `shift` is known.
+    pub online: Option<Online>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Online {
+    /// The prelude's type for the running sum, which says what `f` is.
+    pub accumulator: &'static str,
+    pub shift: ValueId,
+}
+
+impl Online {
+    /// The most numbers in an accumulator.
+    pub const MAX_FIELDS: usize = 3;
 }
 
 /// One trip along a row.
@@ -50,7 +62,7 @@ pub(super) struct Flow {
 
 impl Flow {
     /// A thread's slots differ along the axes from `first_slot_axis` on. `online` saves a pass
-    /// for each sum of shifted exponentials, at the cost of some arithmetic.
+    /// for softmax and for variances, at the cost of some arithmetic.
     pub fn new(
         program: &RowProgram,
         vectors: &Vectors,
@@ -73,11 +85,11 @@ impl Flow {
                 Instruction::Index(position) => (scope_of(position), 0),
                 Instruction::Gather { table, .. } => (scope.max(scope_of(&table.position)), stage),
                 &Instruction::Reduce(kind, operand) => {
-                    let plain = RowReduction { result: ValueId(id), kind, operand, shift: None };
+                    let plain = RowReduction { result: ValueId(id), kind, operand, online: None };
                     let reduction =
                         flow.as_online(program, plain).filter(|_| online).unwrap_or(plain);
                     reductions.push(reduction);
-                    let shift_stage = reduction.shift.map_or(0, |shift| flow.stages[shift.0]);
+                    let shift_stage = reduction.online.map_or(0, |o| flow.stages[o.shift.0]);
                     (Scope::Outer, shift_stage.max(flow.stages[reduction.operand.0] + 1))
                 }
                 _ => (scope, stage),
@@ -91,16 +103,16 @@ impl Flow {
 
     fn as_online(&self, program: &RowProgram, sum: RowReduction) -> Option<RowReduction> {
         let instruction = |id: ValueId| &program.values[id.0].instruction;
-        let &Instruction::Unary(Unary::Exp, shifted) = instruction(sum.operand) else {
-            return None;
+        let is_float = program.values[sum.operand.0].dtype.is_float();
+        let (accumulator, shifted) = match *instruction(sum.operand) {
+            Instruction::Unary(Unary::Exp, x) => ("SumOfExponentials", x),
+            Instruction::Binary(Binary::Mul, x, y) if x == y && is_float => ("SumOfSquares", x),
+            _ => return None,
         };
         let &Instruction::Binary(Binary::Sub, x, shift) = instruction(shifted) else { return None };
         let waits = self.scopes[shift.0] == Scope::Outer && self.stages[shift.0] > self.stages[x.0];
-        (sum.kind == Reduction::Sum && waits).then_some(RowReduction {
-            operand: x,
-            shift: Some(shift),
-            ..sum
-        })
+        let online = Some(Online { accumulator, shift });
+        (sum.kind == Reduction::Sum && waits).then_some(RowReduction { operand: x, online, ..sum })
     }
 
     fn assign(&self, program: &RowProgram, reductions: Vec<RowReduction>) -> Vec<Pass> {

@@ -78,18 +78,18 @@ pub(super) fn copy(
     lower(lowering, &RowProgram { groups: Vec::new(), rows: Vec::new(), columns, values, sinks })
 }
 
-/// Writes to `to[len]` the sum of the rows of `from[parts, len]`.
+/// Writes to `to[groups, len]` the sum over the middle axis of `from[groups, parts, len]`.
 pub(super) fn sum_parts(
     lowering: &mut Lowering,
     from: Region,
     to: Region,
-    parts: usize,
-    len: usize,
+    extents @ [groups, parts, len]: [usize; 3],
 ) -> Result<()> {
-    let values = vec![load(lowering, access(from, dense_strides(&[parts, len])))];
-    let sinks = vec![Sink::Columns(access(to, vec![0, 1]), Reduction::Sum, ValueId(0))];
-    let (rows, columns) = (vec![parts], vec![len]);
-    lower(lowering, &RowProgram { groups: Vec::new(), rows, columns, values, sinks })
+    let values = vec![load(lowering, access(from, dense_strides(&extents)))];
+    let result = access(to, vec![len as isize, 0, 1]);
+    let sinks = vec![Sink::Columns(result, Reduction::Sum, ValueId(0))];
+    let (groups, rows, columns) = (vec![groups], vec![parts], vec![len]);
+    lower(lowering, &RowProgram { groups, rows, columns, values, sinks })
 }
 
 fn load(lowering: &Lowering, access: Access) -> Value {

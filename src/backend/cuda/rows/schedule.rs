@@ -20,8 +20,8 @@ const MAX_ELEMENTS: usize = 16;
 const MAX_REGISTERS: usize = 80;
 /// Rows up to this length are read once, if registers or shared memory can hold them.
 const MAX_HELD_COLUMNS: usize = MAX_LANES * MAX_ELEMENTS;
-/// The fewest columns that are worth a block of their own.
-const MIN_SPLIT_COLUMNS: usize = 8192;
+/// About the fewest columns that are worth a block of their own.
+const SPLIT_COLUMNS: usize = 8192;
 const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
 /// Rows that lie side by side in memory get a thread each, if there are this many, or they are short.
 const MIN_INTERLEAVED_ROWS: usize = 2048;
@@ -95,8 +95,9 @@ impl Schedule {
 
         let wanted = lowering.limits.multiprocessors * BLOCKS_PER_MULTIPROCESSOR;
         // Each thread of the next launch takes one block's result, so `MAX_LANES` is the limit.
-        let splits = (wanted / size.rows).min(size.columns / MIN_SPLIT_COLUMNS).min(MAX_LANES);
-        Some(if splits > 1 { Self { walk: Walk::Split(splits), ..streamed } } else { streamed })
+        let splits = (wanted / size.rows).min(size.columns.div_ceil(SPLIT_COLUMNS)).min(MAX_LANES);
+        let is_split = splits > 1 && size.columns >= 2 * SPLIT_COLUMNS;
+        Some(if is_split { Self { walk: Walk::Split(splits), ..streamed } } else { streamed })
     }
 
     /// For a reduction over a strided axis, where neighbouring rows are what is contiguous.

@@ -138,7 +138,7 @@ fn write(body: &mut Body, tiling: &Tiling) {
     for (index, sink) in &stores {
         emit!(body, "__shared__ {} stored{index}[TILE_HEIGHT * PITCH];", body.c_type(sink.value()));
     }
-    body.chunk(&straight, values, |body| {
+    body.chunk(&straight, true, values, |body| {
         for (index, sink) in program.sinks.iter().enumerate() {
             if stores.iter().any(|(turned, _)| *turned == index) {
                 emit!(body, "stored{index}[cell] = {};", body.name(sink.value()));
@@ -152,7 +152,10 @@ fn write(body: &mut Body, tiling: &Tiling) {
         emit!(body, "__syncthreads();");
         body.each_slot(&turned, |body| {
             for (index, sink) in &stores {
-                body.open_lanes(body.c_type(sink.value()), &format!("stored{index}[cell]"));
+                body.open_lanes(
+                    body.c_type(sink.value()),
+                    &format!("mask.any() ? stored{index}[cell] : 0"),
+                );
                 body.store_lanes(sink.access());
                 emit!(body, "}}");
             }

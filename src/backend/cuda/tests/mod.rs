@@ -167,9 +167,14 @@ fn every_kernel_builds_for_ampere_and_hopper_with_no_spills() {
         options.push("--ptxas-options=-v".to_owned());
         let (_, log) = nvrtc.compile(&source.entry, &source.text(), &options, target).unwrap();
         let reports: Vec<&str> = log.lines().filter(|line| line.contains("spill")).collect();
-        let is_clean = |line: &&str| line.contains(" 0 bytes spill stores, 0 bytes spill loads");
+        // An array on the stack is as slow as a spill, but the sine of a huge angle needs one.
+        let stack = if source.code.contains("sin(") { "" } else { " 0 bytes stack frame," };
+        let clean = format!("{stack} 0 bytes spill stores, 0 bytes spill loads");
+        let is_clean = |line: &&str| line.contains(&clean);
         (reports.is_empty() || !reports.iter().all(is_clean)).then(|| format!("{name}: {log}"))
     };
+    // Older cards take other branches of the prelude.
+    assert_eq!(spills(&kernels[0], Target::Cubin(75)), None);
     let failures: Vec<String> = (kernels.par_iter())
         .flat_map_iter(|kernel| {
             [80, 90].map(|architecture| spills(kernel, Target::Cubin(architecture)))

@@ -276,15 +276,45 @@ pub fn short_rows() -> Vec<Case> {
     cases
 }
 
+/// The mean is a hundred times the spread, so a sum of plain squares would lose most of its digits.
+fn offset_variance(columns: usize) -> Case {
+    case("variance", [&[], &[2], &[columns]], |p| {
+        let (x, offset) = (p.input(F32, POINTS), p.constant(F32, 60.0));
+        let x = p.binary(Add, x, offset);
+        let mean = p.mean(x);
+        let centered = p.binary(Sub, x, mean);
+        let square = p.binary(Mul, centered, centered);
+        let variance = p.mean(square);
+        p.output_rows(variance);
+    })
+}
+
+/// Scales by the mean absolute deviation, which cannot be found in the same pass as the mean.
+fn three_passes(columns: usize) -> Case {
+    case("three passes", [&[], &[2], &[columns]], |p| {
+        let x = p.input(F32, POINTS);
+        let mean = p.mean(x);
+        let centered = p.binary(Sub, x, mean);
+        let distance = p.unary(Unary::Abs, centered);
+        let spread = p.mean(distance);
+        let scaled = p.binary(Div, centered, spread);
+        p.output(F32, scaled);
+    })
+}
+
 pub fn long_rows() -> Vec<Case> {
     vec![
         cross_entropy(F32, 2, 8196).using("elementwise rows_streamed"),
         cross_entropy(BF16, 3, 16_383).using("elementwise rows_streamed"),
         cross_entropy(F32, 3, 50_257).using("elementwise rows_split"),
         cross_entropy(F64, 2, 16_384).using("elementwise rows_split"),
-        layer_norm(F32, 2, 8193).using("rows_in_shared_memory"),
-        layer_norm(F32, 2, 57_344).using("rows_in_shared_memory"),
-        layer_norm(F32, 2, 57_348).using("rows_split"),
+        layer_norm(F32, 2, 8193).using("rows_streamed"),
+        layer_norm(F64, 2, 20_001).using("rows_split"),
+        offset_variance(12_000).using("rows_streamed"),
+        offset_variance(70_000).using("rows_split"),
+        three_passes(8193).using("rows_in_shared_memory"),
+        three_passes(57_344).using("rows_in_shared_memory"),
+        three_passes(57_348).using("rows_split"),
         reductions(F32, &[2], &[3, 3001]).using("rows_streamed"),
         reductions(F32, &[], &[100_003]).using("rows_split"),
     ]
@@ -314,7 +344,7 @@ pub fn columns() -> Vec<Case> {
         layer_norm_backward(BF16, 3, 4096).using("rows_in_registers"),
         layer_norm_backward(F32, 3, 8192).using("rows_in_registers"),
         layer_norm_backward(F64, 3, 4099).using("rows_in_shared_memory"),
-        layer_norm_backward(F32, 2, 20_000).using("rows_in_shared_memory columns"),
+        layer_norm_backward(F32, 2, 20_000).using("rows_split columns"),
         norm_gradients(F32, [&[3], &[300], &[33]]).using("rows_in_registers columns"),
     ]
 }
@@ -355,7 +385,7 @@ pub fn far_positions() -> Vec<Case> {
         transposes().swap_remove(2),
         cross_entropy(F32, 5, 129).using("elementwise rows_in_registers"),
         cross_entropy(F32, 2, 16_385).using("elementwise rows_split"),
-        layer_norm(F32, 2, 8193).using("rows_in_shared_memory"),
+        three_passes(8193).using("rows_in_shared_memory"),
         layer_norm_backward(F32, 70, 768).using("rows_in_registers columns"),
         columns().swap_remove(4),
     ];

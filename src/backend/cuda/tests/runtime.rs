@@ -208,8 +208,8 @@ fn a_convolution_is_the_same_in_any_number_of_chunks() {
     for pass in [Forward, InputGradient, WeightGradient] {
         let case = step_cases::convolution(BF16, pass, [3, 3, 2, 4, 6], step_cases::AWKWARD);
         let expected = finished(run(&mut cuda(), &case));
-        // One image at a time, part of a set, and two whole sets.
-        for unfolded_bytes in [1, 4000, 13_000] {
+        // Single images, parts of a set, and whole sets with and without a gradient for each image.
+        for unfolded_bytes in [1, 2500, 4000, 13_000] {
             let mut cuda = cuda();
             cuda.limits.unfolded_bytes = unfolded_bytes;
             assert_eq!(mismatch(&finished(run(&mut cuda, &case))[0], &expected[0]), None);

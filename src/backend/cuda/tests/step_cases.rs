@@ -88,7 +88,8 @@ pub const AWKWARD: &[[usize; 5]] = &[[9, 3, 2, 2, 2], [8, 2, 1, 3, 1]];
 const FAR: &[[usize; 5]] = &[[6, 3, 1 << 31, 1, 1], [5, 2, 1, 1, 0]];
 
 pub fn convolutions() -> Vec<Case> {
-    const UNFOLDED: [&str; 3] = ["unfold cublas", "cublas fold", "unfold elementwise cublas"];
+    const UNFOLDED: [&str; 3] = ["unfold cublas", "cublas fold", "unfold cublas columns"];
+    const ABREAST: [&str; 3] = [UNFOLDED[0], UNFOLDED[1], "unfold elementwise cublas"];
     const DIRECT: [&str; 3] =
         ["depthwise", "depthwise_input_gradient", "depthwise_weight_gradient"];
     let pointwise = &[[4, 1, 1, 1, 0]; 2];
@@ -102,9 +103,10 @@ pub fn convolutions() -> Vec<Case> {
     add(F32, [2, 3, 2, 4, 6], AWKWARD, UNFOLDED);
     add(F32, [3, 1, 1, 1, 5], AWKWARD, ["unfold cublas", "cublas fold", "unfold cublas"]);
     add(BF16, [1, 2, 1, 2, 3], &[[4, 2, 2, 1, 0], [5, 3, 1, 1, 1], [7, 2, 3, 1, 0]], UNFOLDED);
-    add(F32, [1, 2, 1, 2, 2], FAR, UNFOLDED);
+    add(F32, [1, 2, 1, 2, 3], FAR, UNFOLDED);
     add(F64, [2, 1, 2, 4, 6], pointwise, ["cublas"; 3]);
-    add(F32, [1, 3, 1, 4, 6], pointwise, ["cublas", "cublas", "unfold elementwise cublas"]);
+    add(F32, [1, 3, 1, 4, 6], pointwise, ["cublas", "cublas", "cublas columns"]);
+    add(F32, [2, 3, 2, 8, 18], &[[5, 3, 2, 1, 0]], ABREAST);
     add(F32, [2, 3, 3, 3, 12], AWKWARD, DIRECT);
     add(F64, [1, 2, 1, 1, 1], &[[9, 8, 1, 1, 3]; 2], DIRECT);
     add(F32, [1, 2, 2, 2, 2], FAR, DIRECT);
