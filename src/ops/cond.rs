@@ -10,6 +10,9 @@ impl Graph {
     /// Assigns, prints, host calls and index checks that are built in a branch happen only when it is
     /// taken, and the result waits for them. No gradient, not even NaN, comes from the other branch.
     /// The arithmetic of both branches is always done.
+    ///
+    /// In a per-example closure each example takes its own branch. Its gradient is guarded likewise,
+    /// but a further `grad` of the per-example results is not, and can be NaN.
     #[track_caller]
     pub fn cond<'g>(
         &'g self,

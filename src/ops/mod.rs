@@ -7,6 +7,7 @@ mod cond;
 mod conv;
 mod creation;
 mod custom_gradient;
+mod eigh;
 mod elementwise;
 mod foreign;
 mod indexing;

@@ -6,12 +6,13 @@ use std::ops::Range;
 use super::vectorize::{Mapped, Vectorizer};
 use crate::graph::{NodeId, Op, Tensor};
 
-/// The elements of one chunk of dense gradients, unless one example alone has more.
-const CHUNK_ELEMENTS: usize = 1 << 23;
+const DEFAULT_CHUNK_ELEMENTS: usize = 1 << 23;
 
 /// The one-example graph, and the means to vectorise parts of it again.
 pub(super) struct Examples<'g> {
     pub vectorizer: Vectorizer<'g>,
+    /// The most elements in a chunk of dense gradients, or of products between positions.
+    pub chunk_elements: usize,
     /// The elements in an example's largest activation.
     activation: usize,
     /// The nodes of the backward pass that are larger than any activation, and all that follows from
@@ -31,20 +32,20 @@ impl<'g> Examples<'g> {
         let mut bulky = BTreeSet::new();
         for &tensor in backward {
             let follows = tensor.node().predecessors().any(|other| bulky.contains(&other));
-            if follows || tensor.numel() > activation && vectorizer.map(tensor).is_batched() {
+            let size = tensor.results().map(Tensor::numel).fold(tensor.numel(), usize::max);
+            if follows || size > activation && vectorizer.map(tensor).is_batched() {
                 bulky.insert(tensor.id);
             }
         }
-        Self { vectorizer, activation, bulky }
+        Self { vectorizer, chunk_elements: DEFAULT_CHUNK_ELEMENTS, activation, bulky }
     }
 
     /// Splits the batch into ranges whose dense gradients fit in a chunk.
     pub fn ranges(&self, gradient: Tensor<'g>) -> Vec<Range<usize>> {
         let batch = self.vectorizer.batch;
-        match gradient.numel() {
-            size if size <= self.activation => split(batch, batch),
-            size => split(batch, CHUNK_ELEMENTS / size),
-        }
+        // A chunk as large as an activation adds little to what the batch needs anyway.
+        let elements = self.chunk_elements.max(self.activation.saturating_mul(batch));
+        split(batch, elements / gradient.numel().max(1))
     }
 
     /// The gradients of some examples, as `[examples, elements]` in at least 32 bits.

@@ -43,6 +43,10 @@ impl<'g> Gradient<'g> {
         self.examples.borrow().vectorizer.batch
     }
 
+    pub fn chunk_elements(&self) -> usize {
+        self.examples.borrow().chunk_elements
+    }
+
     /// The type that everything is computed in.
     pub fn dtype(&self) -> DType {
         self.one.dtype().widened()

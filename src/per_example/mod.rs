@@ -88,6 +88,15 @@ impl<'g> PerExample<'g> {
         self
     }
 
+    /// Bounds the temporary tensors of dense gradients and of products between positions. The default
+    /// is 2^23 elements. A chunk still holds one example, and may be as large as an activation.
+    pub fn chunk_elements(self, elements: usize) -> Self {
+        for gradient in &self.gradients {
+            gradient.examples.borrow_mut().chunk_elements = elements;
+        }
+        self
+    }
+
     /// The parameters, in the order of every `Vec` here.
     pub fn parameters(&self) -> &[Variable] {
         &self.parameters

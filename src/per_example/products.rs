@@ -11,9 +11,6 @@ use super::terms::{Factor, Term};
 use crate::graph::{ConvShape, Tensor};
 use crate::primitive::ConvPass;
 
-/// The most elements in one block of position-by-position products.
-const GRAM_ELEMENTS: usize = 1 << 23;
-
 /// Every two dense chunks make a block of the Gram matrix, so chunks grow to keep the graph small.
 const MAX_GRAM_CHUNKS: usize = 32;
 
@@ -42,7 +39,7 @@ impl<'g> Gradient<'g> {
             });
             total(products).unwrap_or(self.zeros([range.len()]))
         };
-        let ranges = split(self.batch(), GRAM_ELEMENTS / longest.pow(2).max(1));
+        let ranges = split(self.batch(), self.chunk_elements() / longest.pow(2).max(1));
         let mut norms = self.graph().concat(ranges.into_iter().map(some), 0);
         if let Some(shared) = self.shared() {
             norms = norms + 2.0 * self.terms_dot(shared) + shared.square().sum();
@@ -120,7 +117,7 @@ impl<'g> Gradient<'g> {
             });
             total(blocks).unwrap_or(self.zeros([range.len(), batch]))
         };
-        let ranges = split(batch, GRAM_ELEMENTS / (batch * longest.pow(2)).max(1));
+        let ranges = split(batch, self.chunk_elements() / (batch * longest.pow(2)).max(1));
         let gram = self.graph().concat(ranges.into_iter().map(rows), 0);
         self.shared().map_or(gram, |shared| {
             let cross = self.terms_dot(shared);

@@ -83,7 +83,7 @@ impl<'g> Vectorizer<'g> {
 
     fn map_node(&mut self, id: NodeId) {
         let (graph, node) = (self.graph, self.graph.node(id));
-        if node.predecessors().all(|other| self.get(other).tensor().id == other) {
+        if node.predecessors().chain(node.guard).all(|other| self.get(other).tensor().id == other) {
             self.mapped.insert(id, Mapped::Shared(graph.tensor(id)));
             return;
         }

@@ -16,10 +16,8 @@ impl Target {
 
     /// One arena would hide an overrun into a neighbour, so the GPU also runs with separate buffers.
     pub fn gpus() -> [Self; 2] {
-        [false, true].map(|separate| Self {
-            device: Device::Cuda(0),
-            options: Options::new().separate_buffers(separate),
-        })
+        let arena = Self { device: Device::Cuda(0), options: Options::new() };
+        [arena, arena.with(|options| options.separate_buffers(true))]
     }
 
     pub fn with(self, change: impl FnOnce(Options) -> Options) -> Self {

@@ -3,7 +3,15 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+#[cfg(feature = "cli")]
+mod command;
+mod compiler;
+mod errors;
 mod ops;
+mod per_example;
+mod random_graphs;
+mod random_models;
+mod state;
 
 /// A file in `tests/fixtures`. Cargo runs tests in the package's folder.
 fn fixture(name: &str) -> std::path::PathBuf {

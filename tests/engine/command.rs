@@ -1,0 +1,82 @@
+//! The `pergrad` command, as a user runs it.
+
+use std::process::{Command, Output};
+
+use pergrad::data::load_safetensors;
+use pergrad::{Array, Device, Result};
+
+use crate::common::difference;
+
+pub fn pergrad(arguments: &[&str]) -> Output {
+    // Beside `deps/`, wherever the test binary has been carried to.
+    let tests = std::env::current_exe().unwrap();
+    let command = tests.parent().unwrap().with_file_name("pergrad");
+    Command::new(command).args(arguments).output().unwrap()
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+/// Returns the losses and the norms.
+fn demo(device: &str) -> Result<[Array; 2]> {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path().join("not/there/yet");
+    let output = pergrad(&["demo", "--device", device, "-o", folder.to_str().unwrap()]);
+    assert!(output.status.success(), "{output:?}");
+    assert!(text(&output.stderr).contains(&format!("using {device}")), "{output:?}");
+
+    let said = text(&output.stdout);
+    let numbers: Vec<f64> = said.split([' ', '%']).filter_map(|word| word.parse().ok()).collect();
+    let [accuracy, _held_out, found, changed, ..] = numbers[..] else { panic!("{said}") };
+    assert!(accuracy > 93.0 && found >= 0.8 * changed && changed > 20.0, "{said}");
+
+    let mut arrays = load_safetensors(folder.join("gradients.safetensors"))?;
+    let results = ["loss", "norm"].map(|name| arrays.remove(name).unwrap());
+    assert!(results.iter().all(|array| array.shape() == [1797]) && arrays.is_empty());
+    Ok(results)
+}
+
+#[test]
+fn the_demo_finds_the_changed_labels() -> Result<()> {
+    let earlier = load_safetensors(crate::fixture("gradients-v1.safetensors"))?;
+    for (name, array) in ["loss", "norm"].into_iter().zip(demo("cpu")?) {
+        assert_eq!((earlier[name].dtype(), earlier[name].shape()), (array.dtype(), array.shape()));
+    }
+    Ok(())
+}
+
+#[test]
+#[ignore = "needs a GPU or the simulator: run scripts/test"]
+fn the_demo_on_cuda_agrees_with_the_cpu() -> Result<()> {
+    for (gpu, cpu) in demo("cuda")?.iter().zip(&demo("cpu")?) {
+        assert_eq!(difference(gpu, cpu, 1e-3), None);
+    }
+    Ok(())
+}
+
+#[test]
+fn devices_lists_what_there_is_and_says_why_not() {
+    let output = pergrad(&["devices"]);
+    let said = text(&output.stdout);
+    assert!(output.status.success() && said.starts_with("cpu "), "{output:?}");
+    let expected = if Device::gpus().is_ok() { "\ncuda:0 " } else { "\ncuda    unavailable: " };
+    assert!(said.contains(expected), "{said}");
+}
+
+#[test]
+fn wrong_usage_exits_2_and_other_failures_1() {
+    let file = "Cargo.toml/under-a-file";
+    let cases: [(&[&str], i32, &str); 5] = [
+        (&["train"], 2, "unrecognized subcommand"),
+        (&["demo", "--device", "gpu"], 2, "not auto, cpu, cuda or cuda:N"),
+        (&["demo", "--threads", "0"], 2, "--threads"),
+        (&["demo", "--device", "cuda:99"], 1, "error: "),
+        (&["demo", "--device", "cpu", "-o", file], 1, "cannot use Cargo.toml/under-a-file"),
+    ];
+    for (arguments, status, phrase) in cases {
+        let output = pergrad(arguments);
+        assert_eq!(output.status.code(), Some(status), "{output:?}");
+        assert!(text(&output.stderr).contains(phrase) && output.stdout.is_empty(), "{output:?}");
+    }
+}
