@@ -1,8 +1,8 @@
 //! Elementary functions of `f32` with no branches, so that loops over them vectorise.
 //!
 //! Each is within four units in the last place over the whole range, subnormal results included.
-//! The polynomials are minimax fits or series, lowest degree first. `FUSED` is for processors with a fused
-//! multiply-add, which halves the chain of dependent steps that limits these loops.
+//! The polynomials are minimax fits or series, lowest degree first. `FUSED` is for processors with
+//! a fused multiply-add, which halves the chain of dependent steps that limits these loops.
 
 use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, LOG2_E};
 use std::f64::consts::FRAC_PI_2;

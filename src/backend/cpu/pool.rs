@@ -92,7 +92,7 @@ impl Pool {
                 parts.iter().for_each(|routine| share(routine, memory, &mut self.scratch));
             }
         };
-        // Entering a pool puts the caller to sleep; a fork from inside it is only a push to a queue.
+        // Entering a pool puts the caller to sleep; a fork from inside is only a push to a queue.
         match &self.own {
             _ if !parallel => run_all(),
             Some(pool) => pool.install(run_all),

@@ -70,8 +70,8 @@ fn add_compensated<T: Float>(sum: &mut T, error: &mut T, value: T) {
     *sum = next;
 }
 
-/// Neighbouring windows often have one winner, so each load of a sum must wait for the stores before
-/// it. This many planes share each wait.
+/// Neighbouring windows often have one winner, so each load of a sum must wait for the stores
+/// before it. This many planes share each wait.
 const INTERLEAVED_PLANES: usize = 8;
 
 pub(super) fn lower_unpool<T: Float>(lowering: &mut Lowering, step: &Unpool) {

@@ -111,8 +111,8 @@ pub(super) fn fold_vectors<T: Copy>(
         // Four totals hide the latency of each step.
         let mut totals = [lanes, vector(1), vector(2), vector(3)];
         for four in 1..count / 4 {
-            for index in 0..4 {
-                totals[index] = lanewise(totals[index], vector(4 * four + index), combine);
+            for (index, total) in totals.iter_mut().enumerate() {
+                *total = lanewise(*total, vector(4 * four + index), combine);
             }
         }
         let [a, b, c, d] = totals;

@@ -229,7 +229,8 @@ mod x86 {
         }};
     }
 
-    /// Blocks of 8 by 4. Loading half a vector at a time does the work of the shuffles across halves.
+    /// Blocks of 8 by 4. Loading half a vector at a time does the work of the shuffles across
+    /// halves.
     #[target_feature(enable = "avx2")]
     unsafe fn transpose_wide(from: *const f32, to: *mut f32, outer: Axis, inner: Axis) {
         cover::<8>(inner.extent, |column| {

@@ -126,9 +126,8 @@ fn only_a_run_that_succeeds_changes_a_variable() {
     {
         let mut case = guarded_update(indices, count);
         for _with_and_without_the_call in 0..2 {
-            assert!(
-                matches!(case.run_on(cpu), Ok(Outcome::Faulted(fault)) if fault == Fault { check, index })
-            );
+            let Ok(Outcome::Faulted(fault)) = case.run_on(cpu) else { panic!("no fault") };
+            assert_eq!(fault, Fault { check, index });
             case.steps.retain(|step| !matches!(step, Step::Host(_)));
         }
     }

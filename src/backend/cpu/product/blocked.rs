@@ -114,7 +114,7 @@ fn grid<T>(gemm: &Gemm, panel_width: usize, threads: usize) -> [usize; 3] {
         {
             break;
         }
-        // A cut across the rows repeats the packing of `b`; one across the columns, the reading of `a`.
+        // Cutting the rows repeats the packing of `b`; cutting the columns, the reading of `a`.
         let (height, width) = (gemm.m / down, gemm.n / across);
         if height * width * gemm.k < 1 << 20 {
             break;
@@ -170,7 +170,8 @@ impl<T: Float> Blocked<T> {
                             c_rows: &self.c_rows[tiles],
                             accumulate: depths.start > 0,
                         };
-                        // SAFETY: the tables match the operands, and only this item has this part of `c`.
+                        // SAFETY: the tables match the operands, and this part of `c` is the
+                        // item's.
                         unsafe { self.kernel.multiply(&product) };
                     }
                 }

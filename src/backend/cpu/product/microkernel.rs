@@ -5,6 +5,8 @@
 //! tables, that reads the patches of an image where they lie. The right operand is packed into
 //! panels as wide as a few vectors, and a tile of [`ROWS`] by one panel is summed in registers.
 
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64 as x86;
 use std::array::from_fn;
 use std::slice;
 
@@ -16,7 +18,7 @@ use crate::backend::cpu::strided::{self, Axis};
 /// The height of a tile. Two vectors wide, that fills 16 registers; four wide, it fills 32.
 pub(in crate::backend::cpu) const ROWS: usize = 6;
 
-/// `c[c_rows[i] + j] = sum over p of a[a_rows[i] + a_depths[p]] * b(p, j)`, for `j` in `0..columns`.
+/// `c[c_rows[i] + j]` is the sum over `p` of `a[a_rows[i] + a_depths[p]] * b(p, j)`.
 pub(in crate::backend::cpu) struct Product<'a, T> {
     pub a: *const T,
     pub a_rows: &'a [usize],
@@ -145,7 +147,8 @@ impl<T: Float> Microkernel<T> {
     /// Every element that the product names must be valid, `b` in whole panels that this kernel
     /// laid out, and nothing else may be using those of `c`.
     pub unsafe fn multiply(&self, product: &Product<T>) {
-        // SAFETY: the caller vouches for the memory, and the instruction set is one that was detected.
+        // SAFETY: the caller vouches for the memory, and the instruction set is one that was
+        // detected.
         unsafe { (self.multiply)(product) }
     }
 }
@@ -161,9 +164,9 @@ macro_rules! microkernels {
                         microkernels!(@with $baseline, VECTORS)
                     }
                     #[cfg(target_arch = "x86_64")]
-                    InstructionSet::Avx2 => microkernels!(@with std::arch::x86_64::$avx2, 2, "avx2,fma"),
+                    InstructionSet::Avx2 => microkernels!(@with x86::$avx2, 2, "avx2,fma"),
                     #[cfg(target_arch = "x86_64")]
-                    InstructionSet::Avx512 => microkernels!(@with std::arch::x86_64::$avx512, 4, "avx512f"),
+                    InstructionSet::Avx512 => microkernels!(@with x86::$avx512, 4, "avx512f"),
                 }
             }
         }
@@ -230,7 +233,8 @@ impl<T: Float> Tile<T> {
         product: &Product<T>,
         column: usize,
     ) {
-        // SAFETY: only the tile's elements of `a` and `c` are touched, and `N` vectors of each row of `b`.
+        // SAFETY: only the tile's elements of `a` and `c` are touched, and `N` vectors of each row
+        // of `b`.
         unsafe {
             for c in self.c {
                 prefetch(c.wrapping_add(column));

@@ -43,7 +43,8 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, gemm: &Gemm) {
                 let mut vector = vector.wrapping_add(depths.start * vector_stride);
                 let matrix =
                     matrix.wrapping_add(depths.start * depth_stride + lines.start * line_stride);
-                // SAFETY: each slice is a contiguous part of an operand, which the step does not write.
+                // SAFETY: each slice is a contiguous part of an operand, which the step does not
+                // write.
                 unsafe {
                     if vector_stride != 1 {
                         let axis = Axis::new(depths.len(), vector_stride, 1);

@@ -38,8 +38,9 @@ macro_rules! vectors {
 
             #[inline(always)]
             unsafe fn store(self, to: *mut $element) {
+                type Lanes = [$element; <$vector>::LANES];
                 // SAFETY: the caller vouches for the elements, and any bits are floats.
-                unsafe { *to.cast() = std::mem::transmute::<Self, [$element; <$vector>::LANES]>(self) }
+                unsafe { *to.cast() = std::mem::transmute::<Self, Lanes>(self) }
             }
 
             #[inline(always)]

@@ -142,7 +142,8 @@ impl<'a> Interpreter<'a> {
 
     /// # Safety
     ///
-    /// As for [`sweep`](Self::sweep), with the earlier ops done. The same holds for each method below.
+    /// As for [`sweep`](Self::sweep), with the earlier ops done. The same holds for each method
+    /// below.
     unsafe fn execute(&self, op: &Op, result: View) {
         let operand = |index: usize| &self.views[op.operands[index]];
         let (height, width) = self.shape(op.spread);

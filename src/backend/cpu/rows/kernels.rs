@@ -18,7 +18,7 @@ pub(super) struct Run {
     pub repeated: [bool; 3],
 }
 
-/// Needs a run whose pointers are valid for the kernel's types, and whose result overlaps no operand.
+/// Needs a run that is valid for the kernel's types, and whose result overlaps no operand.
 pub(super) type Kernel = unsafe fn(&Run);
 
 macro_rules! kernel {

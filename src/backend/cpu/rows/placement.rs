@@ -52,7 +52,7 @@ fn copy_before_overwriting(ops: &mut [Op], overlap: impl Fn(BufferId, BufferId) 
     }
 }
 
-/// Drops a store by having its value computed in place, if every read of that memory is over by then.
+/// Drops a store by computing its value in place, if every read of that memory is over by then.
 fn compute_in_destinations(
     pass: &mut Pass,
     tiling: &Tiling,

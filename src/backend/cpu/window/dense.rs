@@ -104,7 +104,7 @@ impl<T: Float> Dense<T> {
     }
 }
 
-/// Rounds a length up to an odd number of cache lines, so that rows this far apart share no cache set.
+/// Rounds up to an odd number of cache lines, so that rows this far apart use every cache set.
 pub(super) fn odd_pitch<T>(len: usize) -> usize {
     let line = CACHE_LINE / size_of::<T>();
     if len < line { len } else { (len.div_ceil(line) | 1) * line }
@@ -147,7 +147,8 @@ impl<'a, T: Float> Frames<'a, T> {
             let axes =
                 band.axes([images, Axis::new(channels.len(), dense.input_plane, self.pitch)], 1);
             let to = self.scratch[band.frame_start..].as_mut_ptr();
-            // SAFETY: the box lies inside each plane and each frame, and the step does not write the input.
+            // SAFETY: the box lies inside each plane and each frame, and the step does not write
+            // the input.
             unsafe { strided::copy(from.add(band.input_start), to, &axes) };
         }
     }

@@ -67,7 +67,8 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, dense: Dense<T>) {
                     Axis::new(band.outputs.len(), 1, 1),
                 ];
                 let from = dense.output(memory, filter, images.start, 0);
-                // SAFETY: the band lies inside each plane, and the scratch was sized for the largest.
+                // SAFETY: the band lies inside each plane, and the scratch was sized for the
+                // largest.
                 unsafe {
                     strided::copy(from.add(band.outputs.start), gradients.as_mut_ptr(), &axes)
                 };
@@ -143,7 +144,8 @@ fn pack_weights<T: Float>(
                     Axis::new(run.len(), taps, 1),
                 ];
                 let to = panel[run.start - columns.start..].as_mut_ptr();
-                // SAFETY: these channels are part of the weight, and have these columns of the panel.
+                // SAFETY: these channels are part of the weight, and have these columns of the
+                // panel.
                 unsafe { strided::copy(job.memory.at::<T>(weight, first), to, &axes) };
             }
         }

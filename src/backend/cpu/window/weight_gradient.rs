@@ -1,4 +1,4 @@
-//! The weight gradient of a dense convolution: `[patch, position]` times `[position, output channel]`.
+//! The weight gradient of a dense convolution: `[patch, position]` times `[position, channel]`.
 
 use super::bands::{Bands, repeated};
 use super::dense::{DEPTH, Dense, Frames, odd_pitch};
@@ -67,7 +67,8 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, dense: Dense<T>) {
                         .output(memory, filter, image, columns.start)
                         .wrapping_add(outputs.start);
                     let to = gradients[order * outputs.len() * panels.width..].as_mut_ptr();
-                    // SAFETY: the band lies inside each plane, and the panels have a row for each position.
+                    // SAFETY: the band lies inside each plane, and the panels have a row for each
+                    // position.
                     unsafe {
                         panels.pack(
                             from,
