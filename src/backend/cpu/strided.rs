@@ -2,6 +2,19 @@
 
 use super::simd::vectorised;
 
+/// The instance of a generic function that moves elements of this many bytes.
+macro_rules! by_size {
+    ($size:expr, $($function:ident)::+) => {
+        match $size {
+            1 => $($function)::+::<u8>,
+            2 => $($function)::+::<u16>,
+            4 => $($function)::+::<u32>,
+            _ => $($function)::+::<u64>,
+        }
+    };
+}
+pub(super) use by_size;
+
 /// One axis of a copy: its extent, and its stride in elements on each side.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Axis {
@@ -106,12 +119,7 @@ pub(super) unsafe fn copy_elements(size: usize, from: *const u8, to: *mut u8, ax
     if !matches!(axes.axes[0].from, 0 | 1) {
         axes.promote(1, |axis| axis.from == 1);
     }
-    let plane = match size {
-        1 => copy_plane::<u8>,
-        2 => copy_plane::<u16>,
-        4 => copy_plane::<u32>,
-        _ => copy_plane::<u64>,
-    };
+    let plane = by_size!(size, copy_plane);
     let [inner, outer, ..] = axes.axes;
     let size = size as isize;
     for_each_point(&axes.axes[2..axes.len.max(2)], 0, 0, &mut |source, target| {

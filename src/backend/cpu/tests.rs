@@ -6,10 +6,10 @@ use crate::array::{Array, DType, TensorType};
 use crate::backend::{Backend, Outcome};
 use crate::error::ErrorKind;
 use crate::plan::{
-    Access, Affine, Call, Cumsum, Fault, Home, Instruction, Level, Region, RowProgram, ScatterAdd,
-    Sink, Step, Value, ValueId,
+    Access, Affine, Call, Cumsum, Fault, Gemm, Home, Instruction, Level, Matrix, Region,
+    RowProgram, ScatterAdd, Sink, Step, Value, ValueId,
 };
-use crate::primitive::{Binary, HostFunction, Unary};
+use crate::primitive::{Binary, HostFunction, Reduction, Unary};
 
 fn access(region: Region) -> Access {
     Access { buffer: region.buffer, position: Affine { offset: 0, strides: vec![1] } }
@@ -137,6 +137,46 @@ fn only_a_run_that_succeeds_changes_a_variable() {
         (error.kind(), CALLS.load(Relaxed), variable.to_vec()),
         (ErrorKind::Host, 1, vec![12.0, 24.0])
     );
+}
+
+#[test]
+fn rounding_does_not_depend_on_threads() {
+    let (random, mut case) = (&mut Random(0), Case::default());
+    let data = case.input(DType::F32, &random.fractions(60_000));
+    for [m, n, k] in [[200, 100, 300], [4, 4, 15_000]] {
+        let matrix =
+            |start, leading| Matrix { start, transposed: false, leading, batch_strides: vec![] };
+        let (a, b, c) =
+            (matrix(data, k), matrix(data, n), matrix(case.output(DType::F32, m * n), n));
+        case.steps.push(Step::Gemm(Gemm { batch: vec![], m, n, k, a, b, c, precise: false }));
+    }
+    for (rows, columns) in [(5, 12_000), (20_000, 3)] {
+        let strided = |region: Region, strides: [isize; 2]| Access {
+            buffer: region.buffer,
+            position: Affine { offset: 0, strides: strides.to_vec() },
+        };
+        let value = |instruction, level| Value { instruction, dtype: DType::F32, level };
+        let values = vec![
+            value(Instruction::Load(strided(data, [columns as isize, 1])), Level::Element),
+            value(Instruction::Reduce(Reduction::Sum, ValueId(0)), Level::Row),
+        ];
+        let sinks = vec![
+            Sink::Row(strided(case.output(DType::F32, rows), [1, 0]), ValueId(1)),
+            Sink::Columns(
+                strided(case.output(DType::F32, columns), [0, 1]),
+                Reduction::Sum,
+                ValueId(0),
+            ),
+        ];
+        case.steps.push(Step::Rows(RowProgram {
+            groups: vec![],
+            rows: vec![rows],
+            columns: vec![columns],
+            values,
+            sinks,
+        }));
+    }
+    case.run();
 }
 
 #[test]

@@ -33,6 +33,8 @@ pub(super) enum Place {
     /// The bytes of the only element.
     Constant(u64),
     Register(usize),
+    /// In a register for each block of columns, from this one on, until the rows are finished.
+    Kept(usize),
     /// In a buffer, with rows this many elements apart.
     Memory(Access, isize),
     /// Slot of a reduction that has a result for each row and each block of columns.
@@ -43,6 +45,8 @@ pub(super) enum Action {
     /// The value is in its place already.
     Present,
     Load(Access),
+    /// Loads through a table, which has an offset for each point of a full tile.
+    Pick(Access, Vec<isize>),
     Index(Affine),
     /// Repeats the operand to fill this op's spread.
     Expand,

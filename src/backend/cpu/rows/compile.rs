@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use super::code::{Action, Op, Pass, Place, Totals};
 use super::kernels::{self, Kernel};
+use super::stages::{Role, Stage, stages};
 use super::tiling::{Spread, Tiling, WIDE};
 use super::{placement, reductions};
 use crate::array::{Convert, DType, Scalar, with_element};
@@ -16,60 +17,35 @@ pub(super) fn compile(
     program: &RowProgram,
     tiling: &Tiling,
     totals: &[Totals],
+    may_keep: bool,
 ) -> Vec<Pass> {
-    let values = &program.values;
-    let staged = tiling.columns.count > 1;
-    let is_staged = |id: usize| staged && matches!(values[id].instruction, Instruction::Reduce(..));
-    // A value's stage is the number of passes that must end before it is known.
-    let mut stages: Vec<usize> = Vec::with_capacity(values.len());
-    for (id, value) in values.iter().enumerate() {
-        let latest = value.instruction.operands().iter().map(|operand| stages[operand.0]).max();
-        stages.push(latest.unwrap_or(0) + usize::from(is_staged(id)));
-    }
-    let slots: Vec<usize> = (0..values.len()).filter(|&id| is_staged(id)).collect();
-    let last = stages.iter().copied().max().unwrap_or(0);
-
-    let mut unchecked: Vec<bool> =
-        values.iter().map(|value| matches!(value.instruction, Instruction::Check { .. })).collect();
-    let compile_pass = |stage: usize| {
-        let reductions = slots.iter().enumerate().filter(|&(_, &id)| stages[id] == stage + 1);
-        let mut needed = vec![false; values.len()];
-        for (_, &id) in reductions.clone() {
-            needed[values[id].instruction.operands()[0].0] = true;
-        }
-        if stage == last {
-            needed.copy_from_slice(&unchecked);
-            program.sinks.iter().for_each(|sink| needed[sink.value().0] = true);
-        }
-        for id in (0..values.len()).rev() {
-            if needed[id] && !is_staged(id) {
-                values[id].instruction.operands().iter().for_each(|it| needed[it.0] = true);
-                unchecked[id] = false;
-            }
-        }
-
-        let (known, expanded) = (vec![usize::MAX; values.len()], HashMap::new());
-        let mut emitter =
-            Emitter { lowering, program, tiling, slots: &slots, ops: Vec::new(), known, expanded };
-        let in_head = |id: usize| staged && values[id].level == Level::Row;
-        (0..values.len()).filter(|&id| needed[id] && in_head(id)).for_each(|id| emitter.value(id));
+    let (stages, kept) = stages(program, tiling, may_keep);
+    let in_head = |&id: &usize| tiling.columns.count > 1 && program.values[id].level == Level::Row;
+    let mut spreads = HashMap::new();
+    let mut passes = Vec::new();
+    for (index, Stage { roles, reductions }) in stages.iter().enumerate() {
+        let (known, expanded) = (vec![usize::MAX; roles.len()], HashMap::new());
+        let mut emitter = Emitter { lowering, program, tiling, ops: Vec::new(), known, expanded };
+        let (head, body): (Vec<_>, Vec<_>) =
+            (0..roles.len()).filter(|&id| roles[id] != Role::Unused).partition(in_head);
+        head.iter().for_each(|&id| emitter.value(id, roles[id], &mut spreads));
         let head = emitter.ops.len();
-        (0..values.len()).filter(|&id| needed[id] && !in_head(id)).for_each(|id| emitter.value(id));
-        for (slot, &id) in reductions {
-            let partial = emitter.reduce(id);
-            emitter.ops[partial].place = Place::Partials(slot);
+        body.iter().for_each(|&id| emitter.value(id, roles[id], &mut spreads));
+        for &(slot, id) in reductions {
+            emitter.value(id, Role::Computed, &mut spreads);
+            emitter.ops[emitter.known[id]].place = Place::Partials(slot);
         }
-        if stage == last {
+        if index + 1 == stages.len() {
             emitter.sinks(totals);
         }
-        let sweeps = stage < last
-            || (0..values.len()).any(|id| needed[id] && !in_head(id))
+        let sweeps = !reductions.is_empty()
+            || !body.is_empty()
             || program.sinks.iter().any(|sink| !matches!(sink, Sink::Row(..)));
-        let mut pass = Pass { ops: emitter.ops, head, sweeps, registers: 0 };
+        let mut pass = Pass { ops: emitter.ops, head, sweeps, registers: kept };
         placement::place(&mut pass, tiling, lowering);
-        pass
-    };
-    (0..=last).map(compile_pass).collect()
+        passes.push(pass);
+    }
+    passes
 }
 
 /// Builds the ops of one pass. Each is given a placeholder register, for [`placement`] to settle.
@@ -77,8 +53,6 @@ struct Emitter<'a> {
     lowering: &'a Lowering<'a>,
     program: &'a RowProgram,
     tiling: &'a Tiling,
-    /// The reductions that are finished from partial results.
-    slots: &'a [usize],
     ops: Vec<Op>,
     /// The op that gives each value.
     known: Vec<usize>,
@@ -113,9 +87,28 @@ impl Emitter<'_> {
         Spread { columns: false, ..self.tiling.full() }
     }
 
-    fn value(&mut self, id: usize) {
+    /// `kept` has the spread of each value that has been kept.
+    fn value(&mut self, id: usize, role: Role, kept: &mut HashMap<usize, Spread>) {
         let dtype = self.dtype(ValueId(id));
-        self.known[id] = match self.program.values[id].instruction {
+        let op = match (role, &self.program.values[id].instruction) {
+            (Role::Recalled(first), _) => self.present(Place::Kept(first), dtype.size(), kept[&id]),
+            (Role::Finished(slot), &Instruction::Reduce(reduction, _)) => {
+                let partials = self.present(Place::Partials(slot), dtype.size(), self.per_row());
+                let finish = Action::Finish(reductions::kernel(reduction, dtype));
+                self.push(finish, &[partials], dtype.size(), self.per_row())
+            }
+            _ => self.compute(id),
+        };
+        if let Role::Kept(first) = role {
+            self.ops[op].place = Place::Kept(first);
+            kept.insert(id, self.ops[op].spread);
+        }
+        self.known[id] = op;
+    }
+
+    fn compute(&mut self, id: usize) -> usize {
+        let dtype = self.dtype(ValueId(id));
+        match self.program.values[id].instruction {
             Instruction::Constant(scalar) => {
                 self.present(Place::Constant(bits(scalar, dtype)), dtype.size(), Spread::default())
             }
@@ -151,16 +144,12 @@ impl Emitter<'_> {
                     self.ops[index].spread,
                 )
             }
-            Instruction::Reduce(reduction, _) => match self.slots.binary_search(&id) {
-                Ok(slot) => {
-                    let partials =
-                        self.present(Place::Partials(slot), dtype.size(), self.per_row());
-                    let finish = Action::Finish(reductions::kernel(reduction, dtype));
-                    self.push(finish, &[partials], dtype.size(), self.per_row())
-                }
-                Err(_) => self.reduce(id),
-            },
-        };
+            Instruction::Reduce(reduction, x) => {
+                let operand = self.expand(self.known[x.0], self.tiling.full());
+                let action = Action::Reduce(reductions::kernel(reduction, dtype));
+                self.push(action, &[operand], dtype.size(), self.per_row())
+            }
+        }
     }
 
     fn load(&mut self, access: &Access) -> usize {
@@ -168,7 +157,12 @@ impl Emitter<'_> {
         let (size, spread) = (self.stored(access).size(), self.tiling.spread(strides));
         match self.tiling.pitch_in_place(strides) {
             Some(pitch) => self.present(Place::Memory(access.clone(), pitch), size, spread),
-            None => self.push(Action::Load(access.clone()), &[], size, spread),
+            None => match self.tiling.scattered_offsets(strides) {
+                Some(offsets) => {
+                    self.push(Action::Pick(access.clone(), offsets), &[], size, spread)
+                }
+                None => self.push(Action::Load(access.clone()), &[], size, spread),
+            },
         }
     }
 
@@ -228,15 +222,6 @@ impl Emitter<'_> {
             }
         }
         op
-    }
-
-    fn reduce(&mut self, id: usize) -> usize {
-        let Instruction::Reduce(reduction, x) = self.program.values[id].instruction else {
-            unreachable!("only reductions are passed")
-        };
-        let operand = self.expand(self.known[x.0], self.tiling.full());
-        let action = Action::Reduce(reductions::kernel(reduction, self.dtype(x)));
-        self.push(action, &[operand], self.dtype(x).size(), self.per_row())
     }
 
     /// Stores come after everything else, as they may overwrite what the program loads.

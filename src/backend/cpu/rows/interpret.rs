@@ -9,7 +9,7 @@ use super::reductions::{Direction, Fold, FoldKernel};
 use super::tiling::{Spread, Tile, Tiling};
 use crate::backend::cpu::memory::Memory;
 use crate::backend::cpu::simd::vectorised;
-use crate::backend::cpu::strided::{self, Axes, Axis};
+use crate::backend::cpu::strided::{self, Axes, Axis, by_size};
 use crate::plan::{Access, Affine, Fault};
 
 /// A value of the current tile.
@@ -121,13 +121,15 @@ impl<'a> Interpreter<'a> {
 
     fn locate(&self, op: &Op) -> View {
         let Op { size, spread, .. } = *op;
+        let register = |index: usize| {
+            let pitch = if spread.rows { self.shape(spread).1 } else { 0 };
+            (self.registers.wrapping_add(index * self.register_bytes), pitch as isize)
+        };
         let (start, pitch) = match &op.place {
             Place::Nowhere => (ptr::null_mut(), 0),
             Place::Constant(bits) => (ptr::from_ref(bits).cast_mut().cast(), 0),
-            Place::Register(index) => {
-                let pitch = if spread.rows { self.shape(spread).1 } else { 0 };
-                (self.registers.wrapping_add(index * self.register_bytes), pitch as isize)
-            }
+            Place::Register(index) => register(*index),
+            Place::Kept(first) => register(first + self.column_block),
             Place::Memory(access, pitch) => (self.address(access, size), *pitch),
             Place::Partials(slot) => {
                 let blocks = self.tiling.columns.count;
@@ -164,6 +166,14 @@ impl<'a> Interpreter<'a> {
                         &mut axes,
                     );
                 }
+                Action::Pick(access, offsets) => {
+                    by_size!(op.size, Self::pick)(
+                        self,
+                        self.address(access, op.size),
+                        offsets,
+                        result,
+                    );
+                }
                 Action::StoreOnce(_) if self.column_block > 0 => {}
                 Action::Store(access) | Action::StoreOnce(access) => {
                     let (value, strides) = (operand(0), &access.position.strides);
@@ -185,12 +195,7 @@ impl<'a> Interpreter<'a> {
                 }
                 Action::Index(position) => self.index(position, result),
                 &Action::Gather { table, stride, extent } => {
-                    let gather = match op.size {
-                        1 => Self::gather::<u8>,
-                        2 => Self::gather::<u16>,
-                        4 => Self::gather::<u32>,
-                        _ => Self::gather::<u64>,
-                    };
+                    let gather = by_size!(op.size, Self::gather);
                     gather(
                         self,
                         self.memory.start(table),
@@ -263,6 +268,23 @@ impl<'a> Interpreter<'a> {
                 }
             }
         });
+    }
+
+    unsafe fn pick<T: Copy>(&self, from: *const u8, offsets: &[isize], result: View) {
+        let (mut height, mut width) = self.shape(result.spread);
+        let mut full_width = self.tiling.columns.len;
+        if width == full_width && result.pitch == width as isize {
+            (height, width, full_width) = (1, height * width, offsets.len());
+        }
+        for (row, offsets) in offsets.chunks(full_width).take(height).enumerate() {
+            // SAFETY: the row belongs to the view, and a short tile is a corner of a full one.
+            unsafe {
+                let row = slice::from_raw_parts_mut(result.row(row).cast::<T>(), width);
+                row.iter_mut()
+                    .zip(offsets)
+                    .for_each(|(to, &at)| *to = *from.cast::<T>().offset(at));
+            }
+        }
     }
 
     unsafe fn gather<T: Copy>(

@@ -2,7 +2,8 @@
 //!
 //! A value is held only along the directions in which it varies, read in place where its layout
 //! allows, and computed straight into its destination where that is safe. Rows that fit in a tile
-//! take one pass. Longer ones take a pass for each stage, and recompute what a later stage needs.
+//! take one pass. Longer ones take a pass for each stage, and recompute what a later stage
+//! needs unless it is costly enough to keep.
 
 mod code;
 mod compile;
@@ -11,6 +12,7 @@ mod kernels;
 mod placement;
 mod reductions;
 mod simple;
+mod stages;
 #[cfg(test)]
 mod tests;
 mod tiling;
@@ -54,8 +56,9 @@ pub(super) fn lower(lowering: &mut Lowering, program: &RowProgram) {
     let segments = tiling.rows.count.div_ceil(segment);
     let totals: Vec<_> =
         column_sinks().map(|sink| totals(lowering, program, &tiling, segments, sink)).collect();
-    let passes = compile::compile(lowering, program, &tiling, &totals);
-    Code::new(lowering, tiling, passes, segment).push(lowering);
+    let shares_rows = tiling.groups.count * segments < 4 * lowering.threads;
+    let passes = compile::compile(lowering, program, &tiling, &totals, !shares_rows);
+    Code::new(lowering, tiling, passes, segment, shares_rows).push(lowering);
 
     for (sink, totals) in column_sinks().zip(totals) {
         if let Sink::Columns(access, reduction, _) = sink
@@ -97,7 +100,13 @@ fn totals(
 }
 
 impl Code {
-    fn new(lowering: &mut Lowering, tiling: Tiling, passes: Vec<Pass>, segment: usize) -> Self {
+    fn new(
+        lowering: &mut Lowering,
+        tiling: Tiling,
+        passes: Vec<Pass>,
+        segment: usize,
+        shares_rows: bool,
+    ) -> Self {
         let ops = || passes.iter().flat_map(|pass| &pass.ops);
         let size = ops().map(|op| op.size).max().unwrap_or(1);
         // The extra lines keep registers from lying a multiple of 4 KiB apart, which stalls loads.
@@ -111,10 +120,9 @@ impl Code {
         let partials = slots.max().unwrap_or(0) * tiling.height() * tiling.columns.count;
 
         let segments = tiling.rows.count.div_ceil(segment);
-        let shares_rows = partials > 0 && tiling.groups.count * segments < 4 * lowering.threads;
         let row_blocks = tiling.groups.count * tiling.rows.count;
-        let shared_partials =
-            shares_rows.then(|| lowering.temporary(DType::I64, row_blocks * partials));
+        let shared_partials = (shares_rows && partials > 0)
+            .then(|| lowering.temporary(DType::I64, row_blocks * partials));
         let scratch = [registers * register_bytes, partials * size_of::<u64>()];
         Self { tiling, passes, segment, segments, register_bytes, scratch, shared_partials }
     }

@@ -61,7 +61,7 @@ fn compute_in_destinations(
     let ops = &mut pass.ops;
     let read = |(index, (op, last_use)): (usize, (&Op, usize))| match (&op.action, &op.place) {
         (Action::Present, Place::Memory(access, _)) => Some((access.buffer, last_use)),
-        (Action::Load(access), _) => Some((access.buffer, index)),
+        (Action::Load(access) | Action::Pick(access, _), _) => Some((access.buffer, index)),
         (Action::Gather { table, .. }, _) => Some((*table, index)),
         _ => None,
     };

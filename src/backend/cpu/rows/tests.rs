@@ -1,5 +1,6 @@
 use std::collections::HashMap;
 
+use super::stages::KEPT_TILES;
 use super::tiling::{TILE, WIDE};
 use crate::array::{DType, Scalar};
 use crate::backend::cpu::testing::{Case, Random, assert_holds};
@@ -227,8 +228,9 @@ impl Builder {
 
 #[test]
 fn elementwise_programs_of_every_layout() {
-    let shapes: [&[usize]; 11] = [
+    let shapes: [&[usize]; 12] = [
         &[],
+        &[37, 3, 3, 4, 2],
         &[5],
         &[TILE],
         &[TILE + 1],
@@ -240,7 +242,7 @@ fn elementwise_programs_of_every_layout() {
         &[70, 3, 70],
         &[3, 4, 5, 2, 25],
     ];
-    for (seed, shape) in shapes.iter().cycle().take(88).enumerate() {
+    for (seed, shape) in shapes.iter().cycle().take(84).enumerate() {
         let mut builder = Builder::new(seed, [&[], &[], shape]);
         let (mixed, index) = (builder.mixture(), builder.index());
         let (stored, index_type) =
@@ -291,6 +293,29 @@ fn row_reductions_in_stages() {
             builder.store_elements(DType::F32, result);
             builder.store_elements(DType::F32, shift);
         }
+        builder.check();
+    }
+}
+
+#[test]
+fn costly_values_are_kept_between_passes() {
+    // One thread keeps them if they fit; three share so few rows, and must compute them again.
+    for columns in [TILE + 1, 17 * TILE, KEPT_TILES * TILE + 1] {
+        let mut builder = Builder::new(0, [&[], &[4], &[columns]]);
+        let data = builder.random.fractions(4 + columns);
+        let x = builder.load_from(
+            DType::F64,
+            Level::Element,
+            Affine { offset: 0, strides: vec![1, 1] },
+            &data,
+        );
+        let [exp, sin] =
+            [Unary::Exp, Unary::Sin].map(|op| builder.apply(Instruction::Unary(op, x)));
+        let product = builder.apply(Instruction::Binary(Binary::Mul, exp, sin));
+        let greatest = builder.reduce(Reduction::Max, product);
+        let result = builder.apply(Instruction::Binary(Binary::Sub, sin, greatest));
+        builder.store_elements(DType::F64, exp);
+        builder.store_elements(DType::F64, result);
         builder.check();
     }
 }

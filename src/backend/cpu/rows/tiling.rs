@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use crate::backend::cpu::pool::even_size;
-use crate::backend::cpu::strided::{Axes, Axis};
+use crate::backend::cpu::strided::{Axes, Axis, for_each_point};
 use crate::plan::{Access, Affine, Instruction, RowProgram, Sink};
 
 /// The most points in a tile: enough to hide the interpreter, and few enough for the first cache.
@@ -19,6 +19,9 @@ pub(super) const WIDE: usize = 64;
 const TRANSPOSED_HEIGHT: usize = 32;
 /// The most rows that a column reduction adds one after another.
 const SUMMED_HEIGHT: usize = 256;
+
+/// With fewer points than this in its two inner axes, a strided copy is mostly overhead.
+const SHORT_RUNS: usize = 48;
 
 /// The directions in which a value varies within a tile. It is held once along the others.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -162,6 +165,26 @@ impl Tiling {
         (pitch == width as isize || width >= WIDE).then_some(pitch)
     }
 
+    /// The offset of each point of a full tile, if they lie in so many short runs that looking each
+    /// one up is quicker than following the strides. The patches of an image do.
+    pub fn scattered_offsets(&self, strides: &[isize]) -> Option<Vec<isize>> {
+        let mut tile = self.tile();
+        for split in [&self.groups, &self.rows, &self.columns] {
+            split.place(0, &mut tile);
+        }
+        let merged = tile.axes(self.full(), strides, [self.columns.len as isize, 1], |axis| axis);
+        let (inner, outer) = merged.split_inner();
+        if outer.len() < 2
+            || inner.extent * outer[0].extent >= SHORT_RUNS
+            || self.spread(strides) != self.full()
+        {
+            return None;
+        }
+        let mut offsets = Vec::new();
+        for_each_point(&[&[inner], outer].concat(), 0, 0, &mut |offset, _| offsets.push(offset));
+        Some(offsets)
+    }
+
     pub fn tile(&self) -> Tile {
         let Range { start: first_column, end: rank } = self.columns.axes;
         Tile { origin: vec![0; rank], shape: vec![1; rank], first_column }
@@ -179,8 +202,8 @@ fn accesses(program: &RowProgram) -> impl Iterator<Item = &Access> {
 
 /// Gives a program with no reduction rows, so that it can be tiled like any other.
 ///
-/// Its last axis stays as the columns. If an access is contiguous along another axis, that becomes
-/// the innermost of the rows, and tiles then follow both.
+/// Its last axis stays as the columns. If an access is contiguous along an axis that tiles would
+/// hardly span, that becomes the innermost of the rows, and tiles then follow both.
 pub(super) fn with_rows(program: &RowProgram) -> RowProgram {
     let mut program = program.clone();
     let reduces = program.values.iter().any(|it| matches!(it.instruction, Instruction::Reduce(..)))
@@ -193,7 +216,11 @@ pub(super) fn with_rows(program: &RowProgram) -> RowProgram {
         let strides = &access.position.strides;
         strides.iter().position(|&stride| stride == 1).filter(|_| strides[last].abs() > 1)
     });
-    if let Some(axis) = contiguous {
+    let is_out_of_reach = |&axis: &usize| {
+        let inside: usize = program.columns[axis + 1..].iter().product();
+        inside * program.columns[axis].min(TRANSPOSED_HEIGHT) > TILE
+    };
+    if let Some(axis) = contiguous.filter(is_out_of_reach) {
         program.columns[axis..last].rotate_left(1);
         let values = program.values.iter_mut().filter_map(|value| match &mut value.instruction {
             Instruction::Load(access) | Instruction::Gather { table: access, .. } => {
