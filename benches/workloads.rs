@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use common::{TASKS, WORKLOADS, Workload};
 use criterion::{Criterion, SamplingMode};
-use pergrad::{Device, Store};
+use pergrad::optim::{Optimizer, Sgd};
+use pergrad::{Device, Init, Program, Store};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let device: Device = env::var("PERGRAD_DEVICE").unwrap_or("auto".into()).parse()?;
@@ -38,6 +39,29 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             });
         }
     }
+    compilation(&mut criterion)?;
     criterion.final_summary();
+    Ok(())
+}
+
+/// Traces and compiles an SGD step for a chain of layers. The graph has about 25 nodes a layer.
+fn compilation(criterion: &mut Criterion) -> pergrad::Result<()> {
+    let mut group = criterion.benchmark_group("compile");
+    group.sampling_mode(SamplingMode::Flat).sample_size(10);
+    for layers in [1_000, 4_000, 16_000] {
+        let mut store = Store::new(Device::Cpu)?;
+        let weight = |layer: usize| store.parameter(&layer.to_string(), &[2, 2], Init::Normal(1.0));
+        let weights = (0..layers).map(weight).collect::<pergrad::Result<Vec<_>>>()?;
+        let optimizer = Optimizer::with(Sgd::new(), 0.1).build(&mut store, &weights)?;
+        let mut program = Program::new(|g, [x]| {
+            let loss = weights.iter().fold(x, |x, &w| x.matmul(g.read(w)).tanh()).sum();
+            [optimizer.minimize(loss).done()]
+        });
+        group.bench_function(format!("{layers} layers"), |bencher| {
+            bencher.iter(|| {
+                program.plan(&store, ndarray::Array2::<f32>::ones((2, 2))).expect("it compiles")
+            });
+        });
+    }
     Ok(())
 }

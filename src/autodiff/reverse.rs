@@ -128,7 +128,7 @@ impl<'g> Walk<'g> {
                     "the rule gave {dx:?} for argument {position}, which is {x:?}"
                 );
             }
-            self.send(&node, x.id, dx);
+            self.send(&node, x.id, dx.filter(|dx| !dx.is_zeros()));
         }
         Ok(())
     }

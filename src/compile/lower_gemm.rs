@@ -100,11 +100,25 @@ impl Lowering<'_> {
         };
         let mut view = self.view(node);
         if view.task().is_none() || fits(&view.layout).is_none() {
-            view = self.copied_once(view, shape);
+            view = self.readable(node, shape);
         }
         let (view, strided) = self.fitting(view, fits);
         cuts.extend(strided.batch.cuts());
         (view, strided)
+    }
+
+    /// A copy that BLAS can take. `x` and its transpose share one, as in a Gram matrix.
+    fn readable(&mut self, id: NodeId, [count, rows, columns]: [usize; 3]) -> View {
+        let node = &self.nodes[id];
+        let rank = node.ty.shape.len();
+        let transpose = Op::Permute((0..rank - 2).chain([rank - 1, rank - 2]).collect());
+        if node.op != transpose {
+            return self.copied_once(self.view(id), [count, rows, columns]);
+        }
+        let source = node.inputs[0];
+        let copy = self.copied_once(self.view(source), [count, columns, rows]);
+        let layout = copy.layout.viewed(&transpose, &self.nodes[source].ty.shape, &node.ty.shape);
+        View { layout: layout.expect("each matrix of the copy is dense"), ..copy }
     }
 
     /// A dense copy, which holds a matrix that the whole batch shares only once.

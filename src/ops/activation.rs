@@ -5,6 +5,8 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use super::Keep;
 use crate::graph::Tensor;
 
+const SQRT_2_OVER_PI: f64 = FRAC_2_SQRT_PI * FRAC_1_SQRT_2;
+
 impl Tensor<'_> {
     /// `max(x, 0)`. Its gradient at 0 is 0.
     #[track_caller]
@@ -38,18 +40,25 @@ impl Tensor<'_> {
     /// `x` times the standard normal distribution function of `x`.
     #[track_caller]
     pub fn gelu(self) -> Self {
-        self.op("gelu", || self.in_full_precision(|x| x * (0.5 + 0.5 * (x * FRAC_1_SQRT_2).erf())))
+        self.op("gelu", || {
+            self.in_full_precision(|x| {
+                let gate = 0.5 + 0.5 * (x * FRAC_1_SQRT_2).erf();
+                x.gated(gate, (-0.5 * x.square()).exp() * (0.5 * SQRT_2_OVER_PI))
+            })
+        })
     }
 
     /// The approximation of [`gelu`](Self::gelu) by `tanh` that GPT-2 uses.
     #[track_caller]
     pub fn gelu_tanh(self) -> Self {
+        const CUBIC: f64 = 0.044_715;
         self.op("gelu_tanh", || {
             self.in_full_precision(|x| {
-                // Past 20 the gate is exactly 0 or 1, and the cube could overflow.
-                let bounded = x.clip(-20.0, 20.0);
-                let inner = bounded * (1.0 + 0.044_715 * bounded.square());
-                x * (0.5 + 0.5 * (inner * (FRAC_2_SQRT_PI * FRAC_1_SQRT_2)).tanh())
+                // Far out the gate is exactly 0 or 1, and the square could overflow.
+                let square = x.square().minimum(400.0);
+                let tanh = (SQRT_2_OVER_PI * x * (1.0 + CUBIC * square)).tanh();
+                let steepness = (0.5 * SQRT_2_OVER_PI) * (1.0 + 3.0 * CUBIC * square);
+                x.gated(0.5 + 0.5 * tanh, (1.0 - tanh.square()) * steepness)
             })
         })
     }
@@ -57,7 +66,12 @@ impl Tensor<'_> {
     /// `x * sigmoid(x)`, also called swish.
     #[track_caller]
     pub fn silu(self) -> Self {
-        self.op("silu", || self.in_full_precision(|x| x * x.sigmoid()))
+        self.op("silu", || {
+            self.in_full_precision(|x| {
+                let gate = x.sigmoid();
+                x.gated(gate, gate * (1.0 - gate))
+            })
+        })
     }
 
     /// `log(1 + exp(x))`, without overflow.
@@ -114,6 +128,20 @@ impl Tensor<'_> {
     /// `x - max(x)` along an axis, which is safe to exponentiate.
     pub(crate) fn below_peak(self, axis: isize) -> Self {
         if self.dim(axis) == 0 { self } else { self - self.max_over(Keep(axis)) }
+    }
+
+    /// `x * gate`, given the gate's derivative.
+    ///
+    /// The whole slope is built here, so that the forward kernel keeps that one tensor for the backward
+    /// pass and not each of its parts.
+    fn gated(self, gate: Self, gate_slope: Self) -> Self {
+        let value = (self * gate).stop_gradient();
+        let [y] = self.graph.with_rule(
+            [self, gate + self * gate_slope],
+            |_| [value],
+            |[_, slope], _, [dy]| [dy * slope, slope.full_like(0.0)],
+        );
+        y
     }
 
     /// `forward(self)`, with the gradient `backward(x, y, dy)`.

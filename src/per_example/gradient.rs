@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use super::dense::Examples;
-use super::terms::{Factor, Terms};
+use super::terms::{Factor, Term, Terms};
 use crate::array::DType;
 use crate::graph::{Graph, Tensor, Variable};
 
@@ -21,7 +21,7 @@ pub enum Form {
 }
 
 /// Writing an element and reading it back costs about as much as this many multiplications.
-const MEMORY_COST: usize = 16;
+pub(super) const MEMORY_COST: usize = 16;
 
 pub(super) struct Gradient<'g> {
     pub variable: Variable,
@@ -84,11 +84,21 @@ impl<'g> Gradient<'g> {
         self.terms.as_ref()?.shared
     }
 
-    /// The multiplications that form one example's dense gradient.
+    /// The multiplications in one example's outer products.
+    pub fn product_cost(&self) -> usize {
+        let cost = |term: &Term<'g>| match term {
+            Term::Outer(left, right) => left.positions() * left.work() * right.work(),
+            Term::Conv { shape, .. } => shape
+                .windows
+                .iter()
+                .fold(shape.images * self.one.numel(), |cost, window| cost * window.output),
+        };
+        self.terms.iter().flat_map(|terms| &terms.terms).map(cost).sum()
+    }
+
+    /// The cost of forming one example's dense gradient, and reading it.
     pub fn dense_cost(&self) -> usize {
-        let product =
-            |[left, right]: &[Factor<'g>; 2]| left.positions() * left.work() * right.work();
-        self.factors().iter().flatten().map(product).sum::<usize>() + MEMORY_COST * self.one.numel()
+        self.product_cost() + MEMORY_COST * self.one.numel()
     }
 
     /// Picks a form for `purpose`, and notes it for the plan. Costs are multiplications an example;

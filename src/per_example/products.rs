@@ -6,7 +6,7 @@ use std::cmp::Ordering;
 use std::ops::Range;
 
 use super::dense::split;
-use super::gradient::{Form, Gradient, total};
+use super::gradient::{Form, Gradient, MEMORY_COST, total};
 use super::terms::{Factor, Term};
 use crate::graph::{ConvShape, Tensor};
 use crate::primitive::ConvPass;
@@ -19,12 +19,24 @@ impl<'g> Gradient<'g> {
     pub fn squared_norms(&self) -> (Tensor<'g>, Form) {
         *self.squared_norms.get_or_init(|| {
             let factors = self.factors();
-            let form = self.choose("norms", factors.as_deref().map(pair_cost), self.dense_cost());
+            let factored = factors.as_deref().map(|all| pair_cost(all) + self.patch_cost());
+            let form = self.choose("norms", factored, self.dense_cost());
             match factors.filter(|_| form == Form::Factored) {
                 Some(factors) => (self.factored_norms(&factors), form),
                 None => (self.map_chunks(|dense| dense.square().sum_over(1)), form),
             }
         })
+    }
+
+    /// The cost of writing out a convolution's patches, which its factored form needs.
+    fn patch_cost(&self) -> usize {
+        let patches = |term: &Term<'g>| match term {
+            Term::Conv { .. } => {
+                term.factors().map_or(0, |[_, patches]| patches.positions() * patches.width())
+            }
+            Term::Outer(..) => 0,
+        };
+        MEMORY_COST * self.terms.iter().flat_map(|terms| &terms.terms).map(patches).sum::<usize>()
     }
 
     fn factored_norms(&self, factors: &[[Factor<'g>; 2]]) -> Tensor<'g> {
@@ -55,8 +67,9 @@ impl<'g> Gradient<'g> {
 
     /// `[B]`, for a direction in the parameter's shape.
     pub fn dot(&self, direction: Tensor<'g>) -> Tensor<'g> {
-        let (direction, cost) = (direction.cast(self.dtype()), self.dense_cost());
-        if self.choose("dot products", self.terms.as_ref().map(|_| cost), cost + 1) == Form::Dense {
+        let direction = direction.cast(self.dtype());
+        let factored = self.terms.as_ref().map(|_| self.product_cost());
+        if self.choose("dot products", factored, self.dense_cost()) == Form::Dense {
             let column = direction.reshape([direction.numel(), 1]);
             return self.map_chunks(|dense| dense.product(column, true).squeeze(1));
         }
@@ -93,7 +106,8 @@ impl<'g> Gradient<'g> {
     pub fn gram(&self) -> Tensor<'g> {
         let (batch, factors) = (self.batch(), self.factors());
         let chunks = self.ranges().len().min(MAX_GRAM_CHUNKS);
-        let factored = factors.as_deref().map(|factors| batch * pair_cost(factors));
+        let factored =
+            factors.as_deref().map(|factors| batch * pair_cost(factors) + self.patch_cost());
         let dense = self.dense_cost() * chunks.div_ceil(2) + batch * self.one.numel();
         let form = self.choose("Gram matrix", factored, dense);
         match factors.filter(|_| form == Form::Factored) {

@@ -14,9 +14,8 @@ impl<'g> Gradient<'g> {
         // Dense gradients that the norms needed anyway, and that are small enough to keep, are free.
         let at_hand =
             matches!(self.squared_norms.get(), Some((_, Form::Dense))) && self.ranges().len() == 1;
-        let cost = self.dense_cost();
-        let dense = if at_hand { self.one.numel() } else { cost + self.one.numel() };
-        let form = self.choose("sum", self.terms.as_ref().map(|_| cost), dense);
+        let dense = if at_hand { self.one.numel() } else { self.dense_cost() };
+        let form = self.choose("sum", self.terms.as_ref().map(|_| self.product_cost()), dense);
 
         let Some(terms) = self.terms.as_ref().filter(|_| form == Form::Factored) else {
             return self.sum_chunks(|dense, range| {

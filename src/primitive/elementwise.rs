@@ -189,6 +189,7 @@ pub(crate) enum Reduction {
 }
 
 impl Reduction {
+    #[cfg(test)]
     pub fn combiner(self) -> Binary {
         match self {
             Self::Sum => Binary::Add,

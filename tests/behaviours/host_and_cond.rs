@@ -1,10 +1,8 @@
 //! Host functions and conditionals.
 
-use std::process::Command;
-
 use pergrad::{Array, DType, Effect, ErrorKind, Graph, Program, Result, Tensor, Variable};
 
-use crate::common::{Target, assert_fails, assert_values, on_every_device};
+use crate::common::{Target, assert_fails, assert_values, in_own_process, on_every_device};
 use crate::{assert_scalars, run};
 
 fn on_host<'g>(name: &str, x: Tensor<'g>, function: fn(f32) -> f32) -> Tensor<'g> {
@@ -129,21 +127,9 @@ fn b31_a_host_function_takes_a_rule(on: Target) -> Result<()> {
     Ok(())
 }
 
-/// What `scene` prints. The test runs itself again in a child process, and reads that one's output.
+/// What `scene` prints under the label `shown`.
 fn printed(on: Target, scene: fn(Target) -> Result<()>) -> Result<Vec<String>> {
-    const CHILD: &str = "PERGRAD_TEST_CHILD";
-    if std::env::var_os(CHILD).is_some() {
-        println!();
-        scene(on)?;
-        std::process::exit(0);
-    }
-    let test = std::thread::current().name().unwrap().to_owned();
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    let child =
-        command.args([&test, "--exact", "--include-ignored", "--nocapture"]).env(CHILD, "1");
-    let output = child.output().unwrap();
-    assert!(output.status.success(), "{output:?}");
-    let text = String::from_utf8(output.stdout).unwrap();
+    let text = in_own_process(|| scene(on))?;
     Ok(text.lines().filter(|line| line.starts_with("shown: ")).map(str::to_owned).collect())
 }
 

@@ -94,3 +94,19 @@ pub fn assert_fails<T>(result: Result<T>, kind: ErrorKind, phrases: &[&str]) -> 
     }
     error
 }
+
+/// Runs `scene` alone in a process, by running the current test again, and returns what it printed.
+pub fn in_own_process(scene: impl FnOnce() -> Result<()>) -> Result<String> {
+    const CHILD: &str = "PERGRAD_TEST_CHILD";
+    if std::env::var_os(CHILD).is_some() {
+        println!();
+        scene()?;
+        std::process::exit(0);
+    }
+    let test = std::thread::current().name().unwrap().to_owned();
+    let mut command = std::process::Command::new(std::env::current_exe().unwrap());
+    command.args([&test, "--exact", "--include-ignored", "--nocapture"]).env(CHILD, "1");
+    let output = command.output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    Ok(String::from_utf8(output.stdout).unwrap())
+}

@@ -7,6 +7,8 @@ mod common;
 mod command;
 mod compiler;
 mod errors;
+#[cfg(target_os = "linux")]
+mod memory;
 mod ops;
 mod per_example;
 mod random_graphs;
