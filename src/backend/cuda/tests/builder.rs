@@ -15,7 +15,7 @@ type Generator = Box<dyn Fn(usize) -> Scalar>;
 #[derive(Default)]
 pub struct Case {
     pub name: String,
-    /// The kernels that it should use on an H100, in order and without repeats.
+    /// The kernels that it should use on an H100, in order and without repeats. Empty for any.
     pub kernels: &'static str,
     pub steps: Vec<Step>,
     buffers: Vec<Buffer>,

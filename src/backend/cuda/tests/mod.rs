@@ -2,6 +2,7 @@
 
 mod builder;
 mod processes;
+mod random_cases;
 mod row_cases;
 mod runtime;
 mod step_cases;
@@ -108,6 +109,7 @@ suites! {
     row_cases::long_rows,
     row_cases::columns,
     row_cases::far_positions,
+    random_cases::programs,
     step_cases::products,
     step_cases::convolutions,
     step_cases::pooling,
@@ -132,7 +134,7 @@ fn each_case_gets_the_schedule_that_it_is_meant_to_test() {
         let mut names: Vec<&str> =
             commands.iter().map(|c| c.launch().map_or("cublas", |l| &l.source.entry)).collect();
         names.dedup();
-        if names.join(" ") != case.kernels {
+        if !case.kernels.is_empty() && names.join(" ") != case.kernels {
             failures.push(format!("{}: {}", case.name, names.join(" ")));
         }
     }
