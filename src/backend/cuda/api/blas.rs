@@ -63,9 +63,8 @@ impl Blas {
         drop(exclusive);
         let advice = libraries::CUBLAS.advice(libraries::load()?);
         check("start", status).map_err(|error| {
-            error.help(format_args!(
-                "if the GPU is not full, cuBLAS may not suit the driver:\n      {advice}"
-            ))
+            let hint = "if the GPU is not full, cuBLAS may not suit the driver:";
+            error.help(format_args!("{hint}\n      {advice}"))
         })?;
         let blas = Self { device, handle, workspace };
 

@@ -117,7 +117,8 @@ impl Component {
             _ => format!("\"{}=={major}.*\"", self.wheel),
         };
         format!(
-            "run `pip install {wheel}` or `conda install -c conda-forge {} cuda-version={major}`,\n      \
+            "run `pip install {wheel}` or `conda install -c conda-forge {} \
+             cuda-version={major}`,\n      \
              install the CUDA {major} toolkit, or set PERGRAD_CUDA_PATH to the folder that holds \
              lib{}.so.{major}",
             self.conda_package, self.name

@@ -160,10 +160,8 @@ impl<'a> Body<'a> {
         } else {
             let (pointer, position) =
                 (self.pointer(access), self.position(&access.position, Scope::Lane));
-            emit!(
-                self,
-                "UNROLLED(j, WIDTH) {gate}if (mask.has(j)) convert({pointer}[{position}], lanes[j]);"
-            );
+            let store = format!("convert({pointer}[{position}], lanes[j]);");
+            emit!(self, "UNROLLED(j, WIDTH) {gate}if (mask.has(j)) {store}");
         }
     }
 

@@ -23,7 +23,7 @@ const MAX_HELD_COLUMNS: usize = MAX_LANES * MAX_ELEMENTS;
 /// About the fewest columns that are worth a block of their own.
 const SPLIT_COLUMNS: usize = 8192;
 const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
-/// Rows that lie side by side in memory get a thread each, if there are this many, or they are short.
+/// Rows that lie side by side in memory get a thread each, if they are short or this many.
 const MIN_INTERLEAVED_ROWS: usize = 2048;
 
 /// How a row is walked.
@@ -133,7 +133,8 @@ impl Schedule {
     ) -> Option<Self> {
         let mut schedule = Self::new(program, Walk::Shared(Vec::new()), vectors, MAX_LANES);
         let is_reread = |&id: &ValueId| {
-            matches!(&program.values[id.0].instruction, Instruction::Load(access) if is_stream(access))
+            let instruction = &program.values[id.0].instruction;
+            matches!(instruction, Instruction::Load(access) if is_stream(access))
                 && schedule.flow.passes.iter().filter(|pass| pass.values.contains(&id)).count() > 1
         };
         let held = (0..program.values.len()).map(ValueId).filter(is_reread).collect();
