@@ -26,7 +26,7 @@ pub use ops::{
 pub use per_example::{Form, PerExample};
 pub use runtime::{
     Device, GradientReport, Init, Input, Inputs, Options, PlanSummary, Program, Store,
-    check_gradients,
+    WeightOptions, check_gradients,
 };
 
 pub use {half, ndarray};

@@ -1,14 +1,20 @@
-//! Named arrays in safetensors files.
+//! Named arrays in safetensors files, read and written one array at a time.
+//!
+//! A file is the length of its header, the header as JSON, and then each array's bytes.
 
-use std::borrow::Cow;
-use std::collections::{BTreeMap, HashMap};
-use std::io::Write;
+use std::borrow::Borrow;
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
-use safetensors::{Dtype, SafeTensors, View};
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+use serde_json::{Map, Value, json};
 
 use super::{Array, DType, TensorType};
-use crate::error::{Result, error};
+use crate::error::{Error, Result, ensure, error};
 
 const DTYPES: [(DType, Dtype); 8] = [
     (DType::F32, Dtype::F32),
@@ -21,25 +27,16 @@ const DTYPES: [(DType, Dtype); 8] = [
     (DType::Bool, Dtype::BOOL),
 ];
 
+/// The header's key for text metadata.
+const METADATA: &str = "__metadata__";
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
 /// Reads every array in a safetensors file, by name.
 pub fn load_safetensors(path: impl AsRef<Path>) -> Result<BTreeMap<String, Array>> {
-    let (path, name) = (path.as_ref(), path.as_ref().display());
-    let bytes = std::fs::read(path).map_err(|cause| error!(Io, "cannot read {name}: {cause}"))?;
-    let file = SafeTensors::deserialize(&bytes)
-        .map_err(|cause| error!(Format, "{name} is not a whole safetensors file: {cause}"))?;
-    let mut arrays = BTreeMap::new();
-    for (key, view) in file.iter() {
-        let Some(&(dtype, _)) = DTYPES.iter().find(|(_, stored)| *stored == view.dtype()) else {
-            return Err(error!(
-                Format,
-                "`{key}` in {name} has the unsupported type {}",
-                view.dtype()
-            ));
-        };
-        let ty = TensorType::new(dtype, view.shape()).checked()?;
-        arrays.insert(key.to_owned(), Array::from_bytes(ty, view.data()));
-    }
-    Ok(arrays)
+    let file = ArrayFile::open(path.as_ref())?;
+    file.names().into_iter().map(|name| file.read(&name).map(|array| (name, array))).collect()
 }
 
 /// Writes named arrays and text metadata to a safetensors file, which NumPy and PyTorch can open.
@@ -50,45 +47,148 @@ pub fn save_safetensors<'a>(
     arrays: impl IntoIterator<Item = (&'a str, &'a Array)>,
     metadata: &[(&str, &str)],
 ) -> Result<()> {
-    let path = path.as_ref();
-    let failed =
-        |cause: &dyn std::fmt::Display| error!(Io, "cannot write {}: {cause}", path.display());
-    let metadata: HashMap<_, _> =
-        metadata.iter().map(|&(key, text)| (key.into(), text.into())).collect();
-    let tensors = arrays.into_iter().map(|(name, array)| (name, Stored(array)));
-    let bytes = safetensors::serialize(tensors, Some(metadata)).map_err(|cause| failed(&cause))?;
-    write_atomically(path, &bytes).map_err(|cause| failed(&cause))
+    let entries = arrays.into_iter().map(|(name, array)| (name, array.ty(), array));
+    write_arrays(path.as_ref(), entries, metadata, Ok)
 }
 
-fn write_atomically(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+/// As [`save_safetensors`], for arrays that `fetch` gives one at a time from each entry's handle.
+pub(crate) fn write_arrays<'a, Handle, Fetched: Borrow<Array>>(
+    path: &Path,
+    entries: impl Iterator<Item = (&'a str, &'a TensorType, Handle)>,
+    metadata: &[(&str, &str)],
+    fetch: impl Fn(Handle) -> Result<Fetched>,
+) -> Result<()> {
+    let mut entries: Vec<_> = entries.collect();
+    // Widest first, so that every array is aligned for a reader that maps the file.
+    entries.sort_by_key(|(_, ty, _)| std::cmp::Reverse(ty.dtype.size()));
+    let header = header(entries.iter().map(|&(name, ty, _)| (name, ty)), metadata)?;
+
+    let failed = |cause: std::io::Error| error!(Io, "cannot write {}: {cause}", path.display());
     let folder =
         path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(".".as_ref());
     // Created as any other file is, so that it gets the usual permissions.
-    let mut partial =
-        tempfile::Builder::new().make_in(folder, |path| std::fs::File::create_new(path))?;
-    partial.write_all(bytes)?;
-    partial.as_file().sync_all()?;
-    partial.persist(path)?;
+    let partial =
+        tempfile::Builder::new().make_in(folder, |path| File::create_new(path)).map_err(failed)?;
+    let mut writer = BufWriter::new(partial);
+    writer.write_all(&header).map_err(failed)?;
+    for (_, _, handle) in entries {
+        writer.write_all(fetch(handle)?.borrow().bytes()).map_err(failed)?;
+    }
+    let whole = writer.into_inner().map_err(|cause| failed(cause.into()))?;
+    whole.as_file().sync_all().map_err(failed)?;
+    whole.persist(path).map_err(|cause| failed(cause.error))?;
     Ok(())
 }
 
-struct Stored<'a>(&'a Array);
+/// All that comes before the first array. Its keys are sorted, so equal contents give equal files.
+fn header<'a>(
+    entries: impl Iterator<Item = (&'a str, &'a TensorType)>,
+    metadata: &[(&str, &str)],
+) -> Result<Vec<u8>> {
+    let metadata = metadata.iter().map(|&(key, text)| (key.to_owned(), Value::from(text)));
+    let mut header = Map::from_iter([(METADATA.to_owned(), Value::Object(metadata.collect()))]);
+    let mut end = 0;
+    for (name, ty) in entries {
+        let pair = DTYPES.iter().find(|(own, _)| *own == ty.dtype);
+        let (dtype, offsets) = (pair.expect("the table has every type").1, [end, end + ty.bytes()]);
+        let entry = json!({ "dtype": dtype, "shape": ty.shape, "data_offsets": offsets });
+        let is_new = header.insert(name.to_owned(), entry).is_none();
+        ensure!(is_new, InvalidArgument, "the name `{name}` is taken: give each array its own");
+        end = offsets[1];
+    }
+    let mut text = Value::Object(header).to_string().into_bytes();
+    text.resize(text.len().next_multiple_of(8), b' ');
+    Ok([&(text.len() as u64).to_le_bytes()[..], &text].concat())
+}
 
-impl View for Stored<'_> {
-    fn dtype(&self) -> Dtype {
-        let pair = DTYPES.iter().find(|(own, _)| *own == self.0.dtype());
-        pair.expect("the table has every type").1
+/// An open safetensors file whose header is sound, and which is as long as that header says.
+pub(crate) struct ArrayFile<'a> {
+    path: &'a Path,
+    file: File,
+    header: Metadata,
+    /// Where the first array begins.
+    start: u64,
+}
+
+impl<'a> ArrayFile<'a> {
+    pub fn open(path: &'a Path) -> Result<Self> {
+        let (name, failed) = (path.display(), |cause| unreadable(path, cause));
+        let foreign = |cause: &dyn Display| {
+            error!(Format, "{name} is not a safetensors file: {cause}")
+                .help("from PyTorch, write one with `safetensors.torch.save_file`")
+        };
+        let mut file = File::open(path).map_err(failed)?;
+        let (len, mut prefix) = (file.metadata().map_err(failed)?.len(), [0; 8]);
+        if len < 8 {
+            return Err(cut_short(path, "its header"));
+        }
+        file.read_exact(&mut prefix).map_err(failed)?;
+        let header_len = u64::from_le_bytes(prefix);
+        if header_len > MAX_HEADER_BYTES {
+            return Err(foreign(&"it does not begin with the length of a header"));
+        }
+        let start = 8 + header_len;
+        let held = len.checked_sub(start).ok_or_else(|| cut_short(path, "its header"))?;
+        let mut text = vec![0; header_len as usize];
+        file.read_exact(&mut text).map_err(failed)?;
+        let header: Metadata = serde_json::from_slice(&text).map_err(|cause| foreign(&cause))?;
+
+        let this = Self { path, file, header, start };
+        let is_cut = |name: &String| this.info(name).data_offsets.1 as u64 > held;
+        if let Some(first) = this.names().into_iter().find(is_cut) {
+            return Err(cut_short(path, format_args!("`{first}`")));
+        }
+        let extra = held - this.header.data_len() as u64;
+        ensure!(extra == 0, Format, "{name} is damaged: {extra} bytes follow its last array");
+        Ok(this)
     }
 
-    fn shape(&self) -> &[usize] {
-        self.0.shape()
+    pub fn path(&self) -> &Path {
+        self.path
     }
 
-    fn data(&self) -> Cow<'_, [u8]> {
-        self.0.bytes().into()
+    /// The arrays' names, in the order of their bytes.
+    pub fn names(&self) -> Vec<String> {
+        self.header.offset_keys()
     }
 
-    fn data_len(&self) -> usize {
-        self.0.bytes().len()
+    pub fn metadata(&self, key: &str) -> Option<&str> {
+        self.header.metadata().as_ref()?.get(key).map(String::as_str)
     }
+
+    /// The type and shape of one of [`names`](Self::names).
+    pub fn ty(&self, name: &str) -> Result<TensorType> {
+        let (TensorInfo { dtype, shape, .. }, path) = (self.info(name), self.path.display());
+        match DTYPES.iter().find(|(_, stored)| stored == dtype) {
+            Some(&(dtype, _)) => TensorType::new(dtype, shape.as_slice()).checked(),
+            None => Err(error!(Format, "`{name}` in {path} has the unsupported type {dtype}")),
+        }
+    }
+
+    /// The array of one of [`names`](Self::names).
+    pub fn read(&self, name: &str) -> Result<Array> {
+        let (ty, mut file) = (self.ty(name)?, &self.file);
+        let mut array = Array::zeros(ty.dtype, &ty.shape)?;
+        file.seek(SeekFrom::Start(self.start + self.info(name).data_offsets.0 as u64))
+            .and_then(|_| file.read_exact(array.bytes_mut()))
+            .map_err(|cause| unreadable(self.path, cause))?;
+        if ty.dtype == DType::Bool {
+            // Devices rely on a boolean being 0 or 1.
+            array.bytes_mut().iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+        }
+        Ok(array)
+    }
+
+    fn info(&self, name: &str) -> &TensorInfo {
+        self.header.info(name).expect("the name came from the header")
+    }
+}
+
+fn unreadable(path: &Path, cause: std::io::Error) -> Error {
+    error!(Io, "cannot read {}: {cause}", path.display())
+}
+
+fn cut_short(path: &Path, part: impl Display) -> Error {
+    error!(Format, "{} is truncated: it ends before the end of {part}", path.display())
+        .help("copy or download it again, or use an earlier file")
 }

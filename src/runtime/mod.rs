@@ -1,5 +1,6 @@
 //! Stores and programs: where graphs meet devices.
 
+mod checkpoint;
 mod device;
 mod dot;
 mod gradient_check;
@@ -9,6 +10,7 @@ mod program;
 mod store;
 mod summary;
 
+pub use checkpoint::WeightOptions;
 pub use device::Device;
 pub use gradient_check::{GradientReport, check_gradients};
 pub use inputs::{Input, Inputs};

@@ -1,6 +1,6 @@
 //! The variable store.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
@@ -20,6 +20,8 @@ pub struct Store {
     pub(super) options: Options,
     pub(super) variables: Arc<Variables>,
     by_name: HashMap<String, Variable>,
+    /// The variables that describe a training run, and not its model.
+    training_state: HashSet<Variable>,
     /// Counts changes that could make a program's closure build a different graph.
     pub(super) revision: usize,
     pub(super) backend: Box<dyn Backend>,
@@ -57,10 +59,11 @@ impl Store {
             options,
             variables: Arc::new(Variables::new()),
             by_name: HashMap::new(),
+            training_state: HashSet::new(),
             revision: 0,
             backend: device.open(options.backend)?,
         };
-        store.state(RANDOM_STATE, [options.seed as i64, 0])?;
+        store.training_state(RANDOM_STATE, [options.seed as i64, 0])?;
         Ok(store)
     }
 
@@ -78,6 +81,17 @@ impl Store {
     /// Adds a variable that is not trainable, such as a counter or a running mean.
     pub fn state(&mut self, name: &str, value: impl Into<Array>) -> Result<Variable> {
         self.add(name, &value.into(), false)
+    }
+
+    /// As [`state`](Self::state), for what a checkpoint needs but a file of weights does not.
+    pub(crate) fn training_state(
+        &mut self,
+        name: &str,
+        value: impl Into<Array>,
+    ) -> Result<Variable> {
+        let variable = self.state(name, value)?;
+        self.training_state.insert(variable);
+        Ok(variable)
     }
 
     /// Adds a trainable variable of the store's parameter type.
@@ -144,6 +158,10 @@ impl Store {
 
     pub(crate) fn ty(&self, variable: Variable) -> Result<&TensorType> {
         Ok(&self.variables.get(variable)?.ty)
+    }
+
+    pub(super) fn is_weight(&self, variable: Variable) -> bool {
+        !self.training_state.contains(&variable)
     }
 
     fn add(&mut self, name: &str, value: &Array, trainable: bool) -> Result<Variable> {

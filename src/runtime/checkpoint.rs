@@ -1,0 +1,271 @@
+//! A store's variables in a file: all of them as a checkpoint, or only a model's weights.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::path::Path;
+
+use super::Store;
+use crate::array::{ArrayFile, write_arrays};
+use crate::error::{Result, ensure, error};
+use crate::graph::Variable;
+
+/// The metadata key whose value is a checkpoint's version.
+const VERSION_KEY: &str = "pergrad.checkpoint";
+
+/// Raise it whenever an older reader would misread a new file, and keep reading the older versions.
+const VERSION: u32 = 1;
+
+/// How many names an error lists.
+const LISTED_NAMES: usize = 5;
+
+type Rename<'a> = dyn Fn(&str) -> String + 'a;
+
+/// How [`Store::load_weights`] pairs a file's arrays with a store's weights.
+///
+/// By default the two must have exactly the same names.
+#[derive(Default)]
+#[must_use]
+pub struct WeightOptions<'a> {
+    allow_missing: bool,
+    allow_surplus: bool,
+    rename: Option<Box<Rename<'a>>>,
+}
+
+impl<'a> WeightOptions<'a> {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Leaves a weight that the file lacks as it is.
+    pub fn allow_missing(self) -> Self {
+        Self { allow_missing: true, ..self }
+    }
+
+    /// Skips an array that the store has no weight for.
+    pub fn allow_surplus(self) -> Self {
+        Self { allow_surplus: true, ..self }
+    }
+
+    /// Maps each name in the file to the store's name for it.
+    pub fn rename(self, rename: impl Fn(&str) -> String + 'a) -> Self {
+        Self { rename: Some(Box::new(rename)), ..self }
+    }
+}
+
+impl Store {
+    /// Writes every variable, optimiser and random state included, to a safetensors file.
+    ///
+    /// The file gets its name only once it is whole, so a failure leaves any earlier file as it was.
+    /// The host holds one variable at a time.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.write(path.as_ref(), |_| true, &[(VERSION_KEY, &VERSION.to_string())])
+    }
+
+    /// Restores every variable from a file that [`save`](Self::save) wrote, on any device.
+    ///
+    /// Build the same model and optimiser first: names, types and shapes must match exactly. All that
+    /// is checked before anything changes, so a truncated or mismatched file leaves the store as it
+    /// was. Programs need no recompiling afterwards.
+    ///
+    /// ```
+    /// # use pergrad::{Device, Store};
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let path = folder.path().join("checkpoint.safetensors");
+    /// let mut store = Store::new(Device::Cpu)?;
+    /// store.variable("w", 3.0f32)?;
+    /// store.save(&path)?;
+    ///
+    /// let mut resumed = Store::new(Device::Cpu)?;
+    /// let w = resumed.variable("w", 0.0f32)?;
+    /// resumed.load(&path)?;
+    /// assert_eq!(resumed.get(w)?.item::<f32>()?, 3.0);
+    /// # Ok::<(), pergrad::Error>(())
+    /// ```
+    pub fn load(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        const HELP: &str = "build the model and optimiser that saved it, or use `load_weights`";
+        let file = ArrayFile::open(path.as_ref())?;
+        if version(&file)?.is_none() {
+            return Err(error!(Format, "{} is not a pergrad checkpoint", file.path().display())
+                .help("for plain weights, such as a PyTorch `state_dict`, use `load_weights`"));
+        }
+        let pairing = self.pair(&file, |_| true, str::to_owned)?;
+        refuse(&file, Unpaired::Missing, &pairing.missing, HELP)?;
+        refuse(&file, Unpaired::Surplus, &pairing.surplus, HELP)?;
+        self.check_types(&file, &pairing.pairs, false)?;
+        self.copy_in(&file, &pairing.pairs)
+    }
+
+    /// Writes the weights to a safetensors file that PyTorch can load as a `state_dict`.
+    ///
+    /// The weights are all the variables but the state of optimisers and of random ops.
+    pub fn save_weights(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.write(path.as_ref(), |variable| self.is_weight(variable), &[("format", "pt")])
+    }
+
+    /// Sets weights from any safetensors file, such as a PyTorch `state_dict`, and returns those set.
+    ///
+    /// Floats are cast to each weight's type. The state of optimisers and of random ops is never set.
+    /// As with [`load`](Self::load), a file that is refused leaves the store as it was.
+    pub fn load_weights(
+        &mut self,
+        path: impl AsRef<Path>,
+        options: WeightOptions<'_>,
+    ) -> Result<Vec<Variable>> {
+        let file = ArrayFile::open(path.as_ref())?;
+        version(&file)?;
+        let rename = options.rename.as_deref().unwrap_or(&str::to_owned);
+        let pairing = self.pair(&file, |variable| self.is_weight(variable), rename)?;
+        if pairing.pairs.is_empty() && !pairing.missing.is_empty() {
+            return Err(error!(
+                Format,
+                "{} has none of the store's weights",
+                file.path().display()
+            )
+            .detail(format_args!("the store has {}", list(&pairing.missing)))
+            .detail(format_args!("the file has  {}", list(&pairing.surplus)))
+            .help("if only the names differ, map them with `WeightOptions::rename`"));
+        }
+        if !options.allow_missing {
+            let help = "to keep their present values, use `WeightOptions::allow_missing`";
+            refuse(&file, Unpaired::Missing, &pairing.missing, help)?;
+        }
+        if !options.allow_surplus {
+            let help = "to skip them, use `WeightOptions::allow_surplus`";
+            refuse(&file, Unpaired::Surplus, &pairing.surplus, help)?;
+        }
+        self.check_types(&file, &pairing.pairs, true)?;
+        self.copy_in(&file, &pairing.pairs)?;
+        Ok(pairing.pairs.into_iter().map(|(variable, _)| variable).collect())
+    }
+
+    fn write(
+        &self,
+        path: &Path,
+        wanted: impl Fn(Variable) -> bool,
+        metadata: &[(&str, &str)],
+    ) -> Result<()> {
+        let variables = self.variables.iter().filter(|&(variable, _)| wanted(variable));
+        let entries = variables.map(|(variable, info)| (info.name.as_str(), &info.ty, variable));
+        write_arrays(path, entries, metadata, |variable| self.get(variable))
+    }
+
+    fn pair(
+        &self,
+        file: &ArrayFile<'_>,
+        wanted: impl Fn(Variable) -> bool,
+        rename: impl Fn(&str) -> String,
+    ) -> Result<Pairing> {
+        let (mut sources, mut pairing) = (HashMap::new(), Pairing::default());
+        for stored in file.names() {
+            let name = rename(&stored);
+            let Some(variable) = self.find(&name).filter(|&variable| wanted(variable)) else {
+                pairing.surplus.push(name);
+                continue;
+            };
+            if let Some(other) = sources.insert(variable, stored.clone()) {
+                return Err(error!(
+                    InvalidArgument,
+                    "`{other}` and `{stored}` are both renamed to `{name}`"
+                ));
+            }
+        }
+        for (variable, info) in self.variables.iter().filter(|&(variable, _)| wanted(variable)) {
+            match sources.remove(&variable) {
+                Some(stored) => pairing.pairs.push((variable, stored)),
+                None => pairing.missing.push(info.name.clone()),
+            }
+        }
+        Ok(pairing)
+    }
+
+    fn check_types(&self, file: &ArrayFile<'_>, pairs: &[Pair], cast_floats: bool) -> Result<()> {
+        for (variable, stored) in pairs {
+            let (own, other) = (self.variables.get(*variable)?, file.ty(stored)?);
+            let casts = cast_floats && own.ty.dtype.is_float() && other.dtype.is_float();
+            if own.ty.shape != other.shape || own.ty.dtype != other.dtype && !casts {
+                let (name, ty, path) = (&own.name, &own.ty, file.path().display());
+                return Err(error!(Format, "`{name}` is {ty} in the store, but {other} in {path}")
+                    .help("build the model with the sizes and types that it was saved with"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Holds one array at a time. Only a failing disk or device can stop it part of the way.
+    fn copy_in(&mut self, file: &ArrayFile<'_>, pairs: &[Pair]) -> Result<()> {
+        for (variable, stored) in pairs {
+            let dtype = self.ty(*variable)?.dtype;
+            let copied = file.read(stored).and_then(|array| {
+                let array = if array.dtype() == dtype { array } else { array.cast(dtype) };
+                self.backend.write_variable(variable.index, array.bytes())
+            });
+            copied.map_err(|error| {
+                error.detail(format_args!("while loading `{stored}`: the store is partly loaded"))
+            })?;
+        }
+        Ok(())
+    }
+}
+
+/// A variable, and the file's name for it.
+type Pair = (Variable, String);
+
+#[derive(Default)]
+struct Pairing {
+    /// In the store's order.
+    pairs: Vec<Pair>,
+    /// The names that only the store has.
+    missing: Vec<String>,
+    /// The names that only the file has.
+    surplus: Vec<String>,
+}
+
+#[derive(Clone, Copy)]
+enum Unpaired {
+    Missing,
+    Surplus,
+}
+
+/// Fails if there are any `names`.
+fn refuse(file: &ArrayFile<'_>, side: Unpaired, names: &[String], help: &str) -> Result<()> {
+    let (path, listed) = (file.path().display(), list(names));
+    let error = match side {
+        _ if names.is_empty() => return Ok(()),
+        Unpaired::Missing => error!(Format, "{path} lacks {listed}"),
+        Unpaired::Surplus => error!(Format, "the store has no place for {listed} from {path}"),
+    };
+    Err(error.help(help))
+}
+
+fn list(names: &[String]) -> String {
+    let first: Vec<_> = names.iter().take(LISTED_NAMES).map(|name| format!("`{name}`")).collect();
+    match names.len() - first.len() {
+        _ if names.is_empty() => "nothing".to_owned(),
+        0 => first.join(", "),
+        rest => format!("{} and {rest} more", first.join(", ")),
+    }
+}
+
+/// `None` unless the file is a checkpoint. Fails if it is one that this code cannot read.
+fn version(file: &ArrayFile<'_>) -> Result<Option<u32>> {
+    let (Some(text), path) = (file.metadata(VERSION_KEY), file.path().display()) else {
+        return Ok(None);
+    };
+    let version = text.parse().unwrap_or(0);
+    ensure!(version > 0, Format, "{path} is damaged: its checkpoint version is {text:?}");
+    if version > VERSION {
+        let error = error!(Format, "{path} is a checkpoint of version {version}");
+        return Err(error.help(format_args!("upgrade pergrad: this one reads up to {VERSION}")));
+    }
+    Ok(Some(version))
+}
+
+impl fmt::Debug for WeightOptions<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("WeightOptions")
+            .field("allow_missing", &self.allow_missing)
+            .field("allow_surplus", &self.allow_surplus)
+            .finish_non_exhaustive()
+    }
+}
