@@ -53,16 +53,17 @@ impl Rule for Adam {
     }
 
     fn apply<'g>(&self, update: &Update<'g>, slots: &mut [Tensor<'g>]) -> Tensor<'g> {
-        let Update { value, rate, step, .. } = *update;
+        let Update { value, rate, .. } = *update;
         let ([first, second], dtype) = (self.betas, value.dtype());
         let gradient = update.decayed_gradient(self.weight_decay);
         slots[0] = first * slots[0] + (1.0 - first) * gradient;
         slots[1] = second * slots[1] + (1.0 - second) * gradient.square();
 
         // In `f64`, as `1 - 0.999^step` cancels most of an `f32`'s digits.
-        let correction = |beta: f64| 1.0 - step.full_like(beta).pow(step);
-        let size = (rate / correction(first)).cast(dtype);
-        let scale = slots[1].sqrt() * correction(second).rsqrt().cast(dtype) + self.epsilon;
+        let correction = |beta: f64, step: Tensor<'g>| 1.0 - step.full_like(beta).pow(step);
+        let size = update.of_step(|step| (rate / correction(first, step)).cast(dtype));
+        let unbias = update.of_step(|step| correction(second, step).rsqrt().cast(dtype));
+        let scale = slots[1].sqrt() * unbias + self.epsilon;
         let shrunk = match self.decoupled_weight_decay {
             0.0 => value,
             decay => value * (1.0 - rate * decay).cast(dtype),

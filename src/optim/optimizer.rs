@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::{Rule, Schedule, Update};
 use crate::array::{Array, DType};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::graph::{Effect, Graph, Tensor, Variable};
 use crate::runtime::Store;
 
@@ -35,6 +35,8 @@ pub struct Optimizer {
     states: Vec<State>,
     /// How many times gradients have been given.
     calls: Variable,
+    /// For each parameter, how many updates were made while it was frozen.
+    skipped: Variable,
 }
 
 #[derive(Clone, Debug)]
@@ -73,7 +75,8 @@ impl OptimizerOptions {
     }
 
     /// Updates `parameter` only where `mask`, a boolean variable of its shape, holds.
-    /// The other entries keep their exact bits, whatever momentum or weight decay would do.
+    /// The other entries keep their exact bits, whatever momentum or weight decay would do, and their
+    /// gradients do not count towards [`clip_norm`](Self::clip_norm).
     pub fn mask(mut self, parameter: Variable, mask: Variable) -> Self {
         self.masks.insert(parameter, mask);
         self
@@ -87,12 +90,20 @@ impl OptimizerOptions {
     ) -> Result<Optimizer> {
         let parameters: Vec<_> = parameters.into_iter().map(|item| *item.borrow()).collect();
         self.validate(store, &parameters)?;
-        let calls = store.state(&format!("{}.step", self.name), 0i64)?;
+        let calls = format!("{}.step", self.name);
+        if store.find(&calls).is_some() {
+            let error =
+                error!(InvalidArgument, "the store already has an optimiser `{}`", self.name);
+            return Err(error.help("give each of the others its own with `name`"));
+        }
+        let calls = store.training_state(&calls, 0i64)?;
+        let none_yet = vec![0i64; parameters.len()];
+        let skipped = store.training_state(&format!("{}.skipped", self.name), none_yet)?;
         let state = |&parameter: &Variable| {
             let (name, ty) = (store.name(parameter)?.to_owned(), store.ty(parameter)?);
             let zeros = Array::zeros(ty.dtype.widened(), &ty.shape)?;
             let mut slot =
-                |slot: &str| store.state(&format!("{}.{name}.{slot}", self.name), &zeros);
+                |slot: &str| store.training_state(&format!("{}.{name}.{slot}", self.name), &zeros);
             let slots = self.rule.slots().iter().map(|name| slot(name)).collect::<Result<_>>()?;
             Ok(State {
                 slots,
@@ -100,7 +111,7 @@ impl OptimizerOptions {
             })
         };
         let states = parameters.iter().map(state).collect::<Result<_>>()?;
-        Ok(Optimizer { options: self, parameters, states, calls })
+        Ok(Optimizer { options: self, parameters, states, calls, skipped })
     }
 
     fn validate(&self, store: &Store, parameters: &[Variable]) -> Result<()> {
@@ -203,6 +214,13 @@ impl Optimizer {
         for (index, &parameter) in self.parameters.iter().enumerate() {
             positions.extend(graph.variables().get(parameter)?.trainable.then_some(index));
         }
+        if positions.is_empty() {
+            return Err(error!(
+                InvalidArgument,
+                "every one of the optimiser's parameters is frozen"
+            )
+            .help("thaw some with `Store::set_trainable`"));
+        }
         Ok(positions)
     }
 
@@ -217,9 +235,11 @@ impl Optimizer {
         let mut writes = vec![self.calls.assign(calls + 1.0)];
         let due = (*accumulate > 1).then(|| ((calls + 1.0) % period).eq(0.0));
         let values: Vec<_> = chosen.iter().map(|&index| g.read(self.parameters[index])).collect();
+        let mask = |&index: &usize| masks.get(&self.parameters[index]).map(|&mask| g.read(mask));
+        let masks: Vec<_> = chosen.iter().map(mask).collect();
 
-        for ((gradient, &index), value) in gradients.iter_mut().zip(chosen).zip(&values) {
-            *gradient = gradient.cast(value.dtype().widened());
+        for (position, (gradient, &index)) in gradients.iter_mut().zip(chosen).enumerate() {
+            *gradient = gradient.cast(values[position].dtype().widened());
             if let Some((sum, due)) = self.states[index].sum.zip(due) {
                 let total = g.read(sum) + *gradient;
                 writes.push(sum.assign(due.select(0.0, total)));
@@ -227,19 +247,21 @@ impl Optimizer {
             }
         }
         if let Some(bound) = *clip_norm {
-            clip_jointly(&mut gradients, bound);
+            clip_jointly(&mut gradients, &masks, bound);
         }
 
-        let updates = (calls / period).cast(DType::F64);
-        let (rate, step) = (schedule.rate(updates), updates + 1.0);
-        for ((gradient, &index), value) in gradients.into_iter().zip(chosen).zip(values) {
+        let (updates, skipped) = (calls / period, g.read(self.skipped));
+        writes.extend(self.count_skipped(skipped, chosen, due));
+        let rate = schedule.rate(updates.cast(DType::F64));
+        let steps = (updates - skipped + 1.0).cast(DType::F64);
+        for (position, (gradient, &index)) in gradients.into_iter().zip(chosen).enumerate() {
+            let (value, step, steps) = (values[position], steps.at(0, index), (steps, index));
             let (parameter, variables) = (self.parameters[index], &self.states[index].slots);
             let old: Vec<_> = variables.iter().map(|&slot| g.read(slot)).collect();
             let mut slots = old.clone();
-            let new =
-                rule.apply(&Update { value: value.widen(), gradient, rate, step }, &mut slots);
-            let mask = masks.get(&parameter).map(|&mask| g.read(mask));
-            let allowed = due.into_iter().chain(mask).reduce(|due, mask| due & mask);
+            let update = Update { value: value.widen(), gradient, rate, step, steps };
+            let new = rule.apply(&update, &mut slots);
+            let allowed = due.into_iter().chain(masks[position]).reduce(|due, mask| due & mask);
             let slots =
                 variables.iter().zip(old).zip(slots).map(|((&slot, old), new)| (slot, old, new));
             for (variable, old, new) in slots.chain([(parameter, value, new.cast(value.dtype()))]) {
@@ -250,10 +272,28 @@ impl Optimizer {
         }
         g.group(writes).done()
     }
+
+    /// Counting what is skipped, and not what is done, costs nothing while no parameter is frozen.
+    fn count_skipped<'g>(
+        &self,
+        skipped: Tensor<'g>,
+        chosen: &[usize],
+        due: Option<Tensor<'g>>,
+    ) -> Option<Effect<'g>> {
+        (chosen.len() < self.parameters.len()).then(|| {
+            let mut frozen = vec![1i64; self.parameters.len()];
+            chosen.iter().for_each(|&index| frozen[index] = 0);
+            let next = skipped + skipped.graph.constant(frozen);
+            self.skipped.assign(due.map_or(next, |due| due.select(next, skipped)))
+        })
+    }
 }
 
-fn clip_jointly(gradients: &mut [Tensor<'_>], bound: f64) {
-    let squares = gradients.iter().map(|gradient| gradient.square().sum().cast(DType::F64));
+fn clip_jointly<'g>(gradients: &mut [Tensor<'g>], masks: &[Option<Tensor<'g>>], bound: f64) {
+    let squares = gradients.iter().zip(masks).map(|(&gradient, mask)| {
+        let used = mask.map_or(gradient, |mask| mask.select(gradient, 0.0));
+        used.square().sum().cast(DType::F64)
+    });
     let Some(total) = squares.reduce(|total, square| total + square) else { return };
     let scale = (bound / (total.sqrt() + 1e-6)).minimum(1.0);
     for gradient in gradients {

@@ -27,11 +27,21 @@ pub struct Update<'g> {
     pub gradient: Tensor<'g>,
     /// The learning rate: an `f64` scalar.
     pub rate: Tensor<'g>,
-    /// The number of this update, counting from 1: an `f64` scalar.
+    /// The number of this update of the parameter, counting from 1: an `f64` scalar. Updates that
+    /// were made while it was frozen do not count.
     pub step: Tensor<'g>,
+    /// Every parameter's step, and the position of this one's.
+    pub(super) steps: (Tensor<'g>, usize),
 }
 
 impl<'g> Update<'g> {
+    /// An elementwise formula of [`step`](Self::step). Built on all the parameters' steps, it is the
+    /// same for each, and so is computed once.
+    pub(super) fn of_step(&self, formula: impl FnOnce(Tensor<'g>) -> Tensor<'g>) -> Tensor<'g> {
+        let (all, position) = self.steps;
+        formula(all).at(0, position)
+    }
+
     /// The gradient with an L2 penalty's added.
     pub(super) fn decayed_gradient(&self, weight_decay: f64) -> Tensor<'g> {
         if weight_decay == 0.0 { self.gradient } else { self.gradient + weight_decay * self.value }
