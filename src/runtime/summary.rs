@@ -2,9 +2,10 @@
 
 use std::fmt::{self, Write};
 
+use crate::array::DType;
 use crate::error::Bytes;
 use crate::graph::Trace;
-use crate::plan::{Home, Plan};
+use crate::plan::{Home, Plan, Step};
 
 /// What a program compiles to, from [`Program::plan`](crate::Program::plan).
 ///
@@ -36,7 +37,12 @@ impl PlanSummary {
             }
             line(format_args!("%{id}: {role}, {} x {}", buffer.len, buffer.dtype));
         }
-        plan.steps.iter().for_each(|step| line(format_args!("{step}")));
+        for step in &plan.steps {
+            match product_type(plan, step).filter(|&dtype| dtype != DType::F32) {
+                Some(dtype) => line(format_args!("{step}, in {dtype}")),
+                None => line(format_args!("{step}")),
+            }
+        }
         trace.notes.iter().for_each(|note| line(format_args!("{note}")));
         let (steps, peak, scratch) = (plan.steps.len(), Bytes(peak_bytes), Bytes(plan.arena_bytes));
         line(format_args!("{steps} steps, peak memory {peak}, of which {scratch} is scratch"));
@@ -54,6 +60,16 @@ impl PlanSummary {
     pub fn peak_bytes(&self) -> usize {
         self.peak_bytes
     }
+}
+
+/// The type of a matrix product's or a convolution's operands, which decides its speed.
+fn product_type(plan: &Plan, step: &Step) -> Option<DType> {
+    let operand = match step {
+        Step::Gemm(gemm) => gemm.a.start,
+        Step::Conv(conv) => conv.weight,
+        _ => return None,
+    };
+    Some(plan.buffers[operand.buffer.0].dtype)
 }
 
 impl fmt::Display for PlanSummary {
