@@ -3,13 +3,19 @@
 #[path = "../common/mod.rs"]
 mod common;
 
+mod checkpoints;
 #[cfg(feature = "cli")]
 mod command;
 mod compiler;
+mod data;
 mod errors;
+mod examples;
+mod extremes;
+mod layers;
 #[cfg(target_os = "linux")]
 mod memory;
 mod ops;
+mod optimizers;
 mod per_example;
 mod random_graphs;
 mod random_models;

@@ -1,0 +1,27 @@
+//! The short examples, each of which asserts its own results.
+
+use pergrad::Result;
+
+use crate::common::{Target, on_every_device};
+
+macro_rules! examples {
+    ($($name:ident $path:literal,)+) => {
+        $(#[expect(dead_code, reason = "only the example's own binary calls `main`")]
+        #[path = $path]
+        mod $name;
+
+        fn $name(on: Target) -> Result<()> {
+            $name::run(on.store()?)
+        })+
+
+        on_every_device!($($name),+);
+    };
+}
+
+examples! {
+    cached_representation "../../examples/cached_representation.rs",
+    char_transformer "../../examples/char_transformer.rs",
+    custom_gradient "../../examples/custom_gradient.rs",
+    hypernetwork "../../examples/hypernetwork.rs",
+    order_and_assigns "../../examples/order_and_assigns.rs",
+}

@@ -1,0 +1,240 @@
+//! Optimisers against PyTorch's trajectories, and training in mixed precision.
+
+use std::collections::BTreeMap;
+
+use pergrad::data::{Dataset, load_safetensors};
+use pergrad::nn::{LayerNorm, Linear};
+use pergrad::optim::{Adam, Optimizer, OptimizerOptions, Rule, Schedule, Sgd, Update};
+use pergrad::{Array, DType, ErrorKind, Program, Result, Tensor, Variable};
+
+use crate::common::{Target, assert_fails, assert_values, difference, on_every_device, random};
+
+/// A name, an optimiser, and the steps at which the bias is frozen.
+type Case = (&'static str, OptimizerOptions, &'static [usize]);
+
+/// Each has a twin in `tests/fixtures/optimizers.py`.
+fn cases(weight: Variable, mask: Variable) -> Vec<Case> {
+    let (sgd, adam, adamw) = (Sgd::new(), Adam::new(), Adam::new().decoupled_weight_decay(0.2));
+    let halving = |start| Schedule::step_decay(start, 0.5, 3);
+    vec![
+        ("sgd", Optimizer::with(sgd, 0.2), &[]),
+        ("momentum", Optimizer::with(sgd.momentum(0.9), 0.2), &[]),
+        ("nesterov", Optimizer::with(sgd.nesterov(0.8).weight_decay(0.1), 0.2), &[]),
+        ("adam", Optimizer::with(adam, 0.1), &[]),
+        (
+            "adam_l2",
+            Optimizer::with(adam.betas(0.8, 0.9).epsilon(1e-2).weight_decay(0.1), 0.1),
+            &[],
+        ),
+        ("adamw", Optimizer::with(adamw, 0.1), &[]),
+        ("linear", Optimizer::with(sgd, Schedule::linear(0.2, 0.05, 8)), &[]),
+        ("step_decay", Optimizer::with(sgd, halving(0.2)), &[]),
+        ("warm_cosine", Optimizer::with(adamw, Schedule::cosine(0.1, 0.01, 8).with_warmup(4)), &[]),
+        ("clipped", Optimizer::with(sgd, 0.2).clip_norm(0.5), &[]),
+        ("accumulated", Optimizer::with(adam, halving(0.1)).clip_norm(0.3).accumulate(3), &[]),
+        ("thawed", Optimizer::with(adamw, 0.1), &[0, 1, 2, 3, 7, 8]),
+        ("thawed_momentum", Optimizer::with(sgd.momentum(0.9), 0.2), &[0, 1, 2, 3, 7, 8]),
+        ("thawed_accumulated", Optimizer::with(adam, 0.1).accumulate(2), &[0, 1, 2, 3]),
+        ("masked", Optimizer::with(adamw, 0.1).clip_norm(0.3).mask(weight, mask), &[]),
+    ]
+}
+
+fn match_pytorch(on: Target, dtype: DType, tolerance: f64) -> Result<()> {
+    let fixture = load_safetensors(crate::fixture("optimizers.safetensors"))?;
+    let arrays: BTreeMap<_, _> = fixture.iter().map(|(key, x)| (&**key, x.cast(dtype))).collect();
+    let data = Dataset::new([arrays["x"].clone(), arrays["y"].clone()])?;
+    let mut store = on.store()?;
+    let weight = store.variable("weight", &arrays["weight"])?;
+    let bias = store.variable("bias", &arrays["bias"])?;
+    let mask = store.state("mask", ndarray::array![[true, false, true], [false, false, true]])?;
+    let layer = Linear::from_variables(weight, Some(bias));
+    let mut reset = Program::new(|g, [w, b]| [g.group([weight.assign(w), bias.assign(b)]).done()]);
+
+    for (name, options, frozen) in cases(weight, mask) {
+        reset.run(&mut store, (&arrays["weight"], &arrays["bias"]))?;
+        let optimizer = options.name(name).build(&mut store, [weight, bias])?;
+        let (mut traces, mut trajectory) = (0, Vec::new());
+        let mut step = Program::new(|_, [x, y]| {
+            traces += 1;
+            [optimizer.minimize(layer.forward(x).tanh().squared_error(y).mean()).done()]
+        });
+        for (number, batch) in data.batches(1)?.enumerate() {
+            store.set_trainable(bias, !frozen.contains(&number))?;
+            step.run(&mut store, &batch)?;
+            trajectory
+                .extend([store.get(weight)?, store.get(bias)?].map(|x| x.to_vec::<f64>()).concat());
+        }
+        drop(step);
+        let trajectory = Array::new(&[data.len(), 8], &trajectory)?;
+        assert_eq!(difference(&trajectory, &fixture[name], tolerance), None, "{name}");
+        let changes = (1..data.len()).filter(|n| frozen.contains(n) != frozen.contains(&(n - 1)));
+        assert_eq!(traces, 1 + changes.count(), "only freezing and thawing may recompile {name}");
+    }
+    Ok(())
+}
+
+fn trajectories_match_pytorch_with_no_recompiling(on: Target) -> Result<()> {
+    match_pytorch(on, DType::F32, 1e-5)
+}
+
+#[test]
+fn f64_trajectories_match_pytorch_to_rounding() -> Result<()> {
+    match_pytorch(Target::cpu(), DType::F64, 1e-12)
+}
+
+fn masked_entries_keep_their_bits_whatever_their_gradient(on: Target) -> Result<()> {
+    let mut store = on.store()?;
+    let start = [1.0, -0.0, 1e-42, f32::from_bits(0x7fc0_1234)];
+    let w = store.variable("w", start)?;
+    let mask = store.state("mask", [true, false, false, false])?;
+    let rule = Sgd::new().momentum(0.9).weight_decay(0.5);
+    let optimizer =
+        Optimizer::with(rule, 0.5).clip_norm(1.0).mask(w, mask).build(&mut store, [w])?;
+    Program::new(|g, [gradient]| [optimizer.apply(g, &[gradient]).done()])
+        .run(&mut store, [0.5, 1e6, f32::NAN, f32::INFINITY])?;
+    let bits: Vec<_> = store.get(w)?.to_vec().into_iter().map(f32::to_bits).collect();
+    assert_eq!(bits, [0.5, start[1], start[2], start[3]].map(f32::to_bits));
+    Ok(())
+}
+
+fn a_variable_rate_changes_with_no_recompiling(on: Target) -> Result<()> {
+    let mut store = on.store()?;
+    let (w, rate) = (store.variable("w", 0.0f32)?, store.state("rate", 1.0f32)?);
+    let optimizer = Optimizer::with(Sgd::new(), rate).build(&mut store, [w])?;
+    let mut traces = 0;
+    let mut step = Program::new(|g, []| {
+        traces += 1;
+        [optimizer.minimize(g.read(w)).done()]
+    });
+    step.run(&mut store, ())?;
+    Program::new(|_, [new]| [rate.assign(new).done()]).run(&mut store, 0.25f32)?;
+    step.run(&mut store, ())?;
+    drop(step);
+    assert_eq!((store.get(w)?.item::<f32>()?, traces), (-1.25, 1));
+    Ok(())
+}
+
+fn mixed_precision_trains_f32_weights_with_bf16_products(on: Target) -> Result<()> {
+    let mut store = on.store()?;
+    let hidden = Linear::new(&mut store, "hidden", 4, 8)?;
+    let norm = LayerNorm::new(&mut store, "norm", 8)?;
+    let head = Linear::new(&mut store, "head", 8, 2)?;
+    let parameters = store.parameters();
+    let optimizer = Optimizer::with(Adam::new(), 0.05).build(&mut store, &parameters)?;
+    let mut step = Program::new(|_, [x]| {
+        let labels = (x.at(1, 0) * x.at(1, 1)).gt(0.0).cast(DType::I64);
+        let logits = head.forward(norm.forward(hidden.forward(x.cast(DType::BF16))).relu());
+        let loss = logits.cast(DType::F32).cross_entropy(labels).mean();
+        [loss.after([optimizer.minimize(loss)])]
+    });
+
+    let x = random(&[16, 4], 1);
+    let plan = step.plan(&store, &x)?.to_string();
+    let products: Vec<_> = plan.lines().filter(|line| line.contains("gemm")).collect();
+    assert!(products.len() == 5 && products.iter().all(|line| line.contains("bf16")), "{plan}");
+    let mut loss = || step.run(&mut store, &x)?[0].item::<f32>();
+    let losses = (0..40).map(|_| loss()).collect::<Result<Vec<_>>>()?;
+    assert!(losses[0] > 0.5 && losses[39] < 0.05, "{losses:?}");
+    for parameter in parameters {
+        assert_eq!(store.get(parameter)?.dtype(), DType::F32);
+    }
+    Ok(())
+}
+
+/// Near 1, neighbouring `bf16` values are at least 1/256 apart.
+fn master_weights_keep_updates_too_small_for_bf16(on: Target) -> Result<()> {
+    let mut store = on.store()?;
+    let layer = Linear::from_variables(store.variable("w", ndarray::array![[1.0f32, 1.0]])?, None);
+    let optimizer = Optimizer::with(Sgd::new(), 1e-4).build(&mut store, [layer.weight])?;
+    let mut step = Program::new(|g, []| {
+        let y = layer.forward(g.ones(DType::BF16, [1, 2]));
+        [y.after([optimizer.minimize(y)])]
+    });
+    for _ in 0..5 {
+        assert_eq!(step.run(&mut store, ())?[0].to_vec::<f32>(), [2.0]);
+    }
+    assert_values(&store.get(layer.weight)?, [0.9995; 2]);
+    Ok(())
+}
+
+on_every_device!(
+    trajectories_match_pytorch_with_no_recompiling,
+    masked_entries_keep_their_bits_whatever_their_gradient,
+    a_variable_rate_changes_with_no_recompiling,
+    mixed_precision_trains_f32_weights_with_bf16_products,
+    master_weights_keep_updates_too_small_for_bf16,
+);
+
+#[test]
+fn adam_takes_one_kernel_for_each_parameter() -> Result<()> {
+    let steps = |count: usize| -> Result<usize> {
+        let mut store = Target::cpu().store()?;
+        let values: Vec<_> = (0..count).map(|i| random(&[100 + i], 1)).collect();
+        let add = |(i, value): (usize, _)| store.variable(&i.to_string(), value);
+        let parameters = values.iter().enumerate().map(add).collect::<Result<Vec<_>>>()?;
+        let optimizer = Optimizer::with(Adam::new().decoupled_weight_decay(0.1), 0.1)
+            .build(&mut store, parameters)?;
+        let mut step = Program::dynamic(|g, gradients| vec![optimizer.apply(g, gradients).done()]);
+        Ok(step.plan(&store, &values)?.steps())
+    };
+    // One more for all the bias corrections, and one to count the step.
+    assert_eq!([steps(3)?, steps(30)?], [3 + 2, 30 + 2]);
+    Ok(())
+}
+
+#[test]
+fn a_rule_of_ones_own_sees_each_parameters_own_step() -> Result<()> {
+    struct Counting;
+
+    impl Rule for Counting {
+        fn slots(&self) -> &[&'static str] {
+            &[]
+        }
+
+        fn apply<'g>(&self, update: &Update<'g>, _: &mut [Tensor<'g>]) -> Tensor<'g> {
+            update.step.cast(update.value.dtype())
+        }
+    }
+
+    let mut store = Target::cpu().store()?;
+    let (early, late) = (store.variable("early", 0.0f32)?, store.variable("late", 0.0f32)?);
+    let optimizer = Optimizer::with(Counting, 1.0).build(&mut store, [early, late])?;
+    let mut step = Program::new(|g, [x]| [optimizer.apply(g, &[x, x]).done()]);
+    for thawed in [false, false, true] {
+        store.set_trainable(late, thawed)?;
+        step.run(&mut store, 0.0f32)?;
+    }
+    assert_eq!([store.get(early)?, store.get(late)?], [3.0f32, 1.0].map(Array::from));
+    Ok(())
+}
+
+#[test]
+fn senseless_settings_are_errors() -> Result<()> {
+    let mut store = Target::cpu().store()?;
+    let (w, other) = (store.variable("w", [1.0f32])?, store.variable("other", [1.0f32])?);
+    let (mask, wide) = (store.state("mask", [true])?, store.state("wide", [true; 2])?);
+    let (sgd, invalid) = (|| Optimizer::with(Sgd::new(), 0.1), ErrorKind::InvalidArgument);
+    for (options, phrase) in [
+        (Optimizer::with(Sgd::new(), -0.1), "learning rate"),
+        (Optimizer::with(Sgd::new(), Schedule::cosine(f64::NAN, 0.0, 1)), "learning rate"),
+        (Optimizer::with(Sgd::new().momentum(-1.0), 0.1), "momentum"),
+        (Optimizer::with(Adam::new().betas(0.9, 1.0), 0.1), "betas"),
+        (sgd().clip_norm(0.0), "clipping bound"),
+        (sgd().accumulate(0), "accumulate"),
+        (sgd().mask(other, mask), "`other` has a mask"),
+    ] {
+        assert_fails(options.build(&mut store, [w]), invalid, &[phrase]);
+    }
+    assert_fails(sgd().build(&mut store, [w, w]), invalid, &["`w`", "twice"]);
+    assert_fails(sgd().build(&mut store, [mask]), ErrorKind::DType, &["`mask`"]);
+    assert_fails(sgd().mask(w, wide).build(&mut store, [w]), ErrorKind::Shape, &["bool[1]"]);
+
+    let optimizer = sgd().build(&mut store, [w])?;
+    assert_fails(sgd().build(&mut store, [other]), invalid, &["`optimizer`", "`name`"]);
+    let mut step = Program::dynamic(|g, gradients| vec![optimizer.apply(g, gradients).done()]);
+    assert_fails(step.run(&mut store, ()), invalid, &["0 gradients for 1"]);
+    assert_fails(step.run(&mut store, 1.0f32), ErrorKind::Shape, &["`w` is f32[1]"]);
+    store.set_trainable(w, false)?;
+    assert_fails(step.run(&mut store, [1.0f32]), invalid, &["frozen", "set_trainable"]);
+    Ok(())
+}
