@@ -1,4 +1,28 @@
 //! A CUDA-backed deep learning engine with exact per-example gradients.
+//!
+//! A [`Store`] holds [`Variable`]s on a [`Device`]. A [`Program`] is a closure that builds a [`Graph`] of
+//! [`Tensor`]s; it is compiled once for each set of input shapes, and a run returns [`Array`]s.
+//!
+//! - [`Tensor::grad`] differentiates, and [`Graph::per_example`] does so for each example.
+//! - Only assigns change variables. [`Graph::after`] puts them in order, and a race does not compile.
+//! - [`nn`] has layers, [`optim`] optimisers, and [`data`] batches and files.
+//!
+//! ```
+//! use pergrad::{Device, Program, Store, ndarray::array};
+//!
+//! let mut store = Store::new(Device::auto())?;
+//! let w = store.variable("w", [0f32, 0.0])?;
+//! let mut step = Program::new(|g, [x, y]| {
+//!     let loss = x.matmul(g.read(w)).squared_error(y).mean();
+//!     [loss.after([w.assign_sub(0.25 * loss.grad(w))])]
+//! });
+//! let (x, y) = (array![[1f32, 0.0], [0.0, 2.0]], array![3f32, -2.0]);
+//! for _ in 0..100 {
+//!     step.run(&mut store, (&x, &y))?;
+//! }
+//! assert!((store.get(w)?.as_slice::<f32>()?[0] - 3.0).abs() < 1e-5);
+//! # Ok::<(), pergrad::Error>(())
+//! ```
 
 mod array;
 mod autodiff;
@@ -30,3 +54,9 @@ pub use runtime::{
 };
 
 pub use {half, ndarray};
+
+/// Runs the Rust in the README and the manual as doctests.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/per-example.md")]
+struct Manual;
