@@ -3,12 +3,13 @@
 //! `PERGRAD_DEVICE` chooses the device, `PERGRAD_SCALE` multiplies the batch, and `PERGRAD_PLAN`, if set,
 //! prints each plan.
 
-mod common;
+#[path = "common/workload.rs"]
+mod workload;
 
 use std::env;
 use std::time::Duration;
 
-use common::{TASKS, WORKLOADS, Workload};
+use workload::{TASKS, WORKLOADS, Workload};
 use criterion::{Criterion, SamplingMode};
 use pergrad::optim::{Optimizer, Sgd};
 use pergrad::{Device, Init, Program, Store};

@@ -2,12 +2,17 @@
 
 #[path = "../common/mod.rs"]
 mod common;
+#[path = "../../benches/common/traffic.rs"]
+mod traffic;
+#[path = "../../benches/common/workload.rs"]
+mod workload;
 
 mod checkpoints;
 #[cfg(feature = "cli")]
 mod command;
 mod compiler;
 mod data;
+mod counts;
 mod errors;
 mod examples;
 mod extremes;

@@ -1,0 +1,131 @@
+//! What the simulator counts in a warm run of memory-bound programs, beside the least that is possible.
+
+use pergrad::optim::{Adam, Optimizer};
+use pergrad::{Array, Backward, DType, Device, Program, Result, Store, Tensor};
+use pergrad_sim_counters::Counters;
+
+/// One warm run.
+pub struct Counts {
+    /// Kernels, cuBLAS calls and memsets.
+    pub launches: u64,
+    /// Global bytes that our kernels read and write. Those of cuBLAS are not counted.
+    pub bytes: u64,
+    /// The share of the bytes in the 32-byte sectors touched that is used.
+    pub sector_use: f64,
+    pub bank_conflicts: u64,
+}
+
+impl Counts {
+    pub fn of<T>(counters: &Counters, mut run: impl FnMut() -> Result<T>) -> Result<(Self, T)> {
+        run()?;
+        counters.reset();
+        let result = run()?;
+        let sum = |names: &[&str]| names.iter().map(|name| counters.get(name)).sum::<u64>();
+        let bytes = sum(&["bytes_read", "bytes_written"]);
+        let counts = Self {
+            launches: sum(&["kernel_launches", "cublas_calls", "memsets"]),
+            bytes,
+            sector_use: counters.get("bytes_read") as f64 / (32 * counters.get("sectors_read")) as f64,
+            bank_conflicts: counters.get("bank_conflicts"),
+        };
+        Ok((counts, result))
+    }
+}
+
+pub struct Traffic {
+    pub name: String,
+    pub counts: Counts,
+    /// Each input read once and each output written once; a row longer than 8,192 may be read twice.
+    pub least_bytes: usize,
+}
+
+impl Traffic {
+    pub fn excess(&self) -> f64 {
+        self.counts.bytes as f64 / self.least_bytes as f64
+    }
+}
+
+/// What a program takes, for a matrix `[rows, columns]`.
+#[derive(Clone, Copy)]
+enum Operand {
+    Matrix,
+    /// One float for each column.
+    Vector,
+    /// One class for each row.
+    Labels,
+}
+
+type Body = for<'g> fn(&[Tensor<'g>]) -> Vec<Tensor<'g>>;
+
+fn layer_norm<'g>(x: &[Tensor<'g>]) -> Tensor<'g> {
+    x[0].layer_norm(1e-5) * x[1] + x[2]
+}
+
+/// Whether each reduces along rows, its operands, and its body.
+const PROGRAMS: &[(&str, bool, &[Operand], Body)] = {
+    use Operand::{Labels, Matrix, Vector};
+    &[
+        ("elementwise chain", false, &[Matrix, Matrix, Vector], |x| vec![((x[0] + x[2]).gelu() * x[1]).tanh()]),
+        ("elementwise backward", false, &[Matrix, Matrix], |x| vec![Backward::seeded(x[0].silu().tanh(), x[1]).grad(x[0])]),
+        ("transpose", false, &[Matrix], |x| vec![x[0].t()]),
+        ("softmax", true, &[Matrix], |x| vec![x[0].softmax(-1)]),
+        ("softmax backward", true, &[Matrix, Matrix], |x| vec![Backward::seeded(x[0].softmax(-1), x[1]).grad(x[0])]),
+        ("layer norm", true, &[Matrix, Vector, Vector], |x| vec![layer_norm(x)]),
+        ("layer norm backward", true, &[Matrix, Vector, Vector, Matrix], |x| Backward::seeded(layer_norm(x), x[3]).grad(&x[..3])),
+        ("cross-entropy", true, &[Matrix, Labels], |x| vec![x[0].cross_entropy(x[1])]),
+        ("cross-entropy and gradient", true, &[Matrix, Labels], |x| {
+            let loss = x[0].cross_entropy(x[1]).mean();
+            vec![loss, loss.grad(x[0])]
+        }),
+    ]
+};
+
+fn floats(shape: &[usize], dtype: DType) -> Result<Array> {
+    let values: Vec<_> = (0..shape.iter().product()).map(|at| (at % 97) as f32 / 48.0 - 1.0).collect();
+    Ok(Array::new(shape, &values)?.cast(dtype))
+}
+
+fn bytes<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> usize {
+    arrays.into_iter().map(|array| array.len() * array.dtype().size()).sum()
+}
+
+/// Runs each of the programs, and an Adam update, on one shape of matrix.
+pub fn measure(counters: &Counters, shape @ [rows, columns]: [usize; 2], dtype: DType) -> Result<Vec<Traffic>> {
+    let mut store = Store::new(Device::Cuda(0))?;
+    let mut results = Vec::new();
+    for &(name, reduces, operands, body) in PROGRAMS {
+        let operand = |operand: &Operand| match operand {
+            Operand::Matrix => floats(&shape, dtype),
+            Operand::Vector => floats(&[columns], dtype),
+            Operand::Labels => Ok((0..rows).map(|row| (row % columns) as i64).collect::<Vec<_>>().into()),
+        };
+        let inputs = operands.iter().map(operand).collect::<Result<Vec<_>>>()?;
+        let mut program = Program::dynamic(|_, x| body(x));
+        let (counts, outputs) = Counts::of(counters, || program.run(&mut store, &inputs))?;
+        let passes = if reduces && columns > 8192 { 2 } else { 1 };
+        let least_bytes = passes * bytes(&inputs) + bytes(&outputs);
+        results.push(Traffic { name: format!("{name}, {dtype}{shape:?}"), counts, least_bytes });
+    }
+
+    let gradient = floats(&shape, dtype)?;
+    let weight = store.variable("weight", gradient.cast(DType::F32))?;
+    let adam = Optimizer::with(Adam::new(), 1e-3).build(&mut store, [weight])?;
+    let mut update = Program::new(|g, gradients: [_; 1]| [adam.apply(g, &gradients).done()]);
+    let (counts, _) = Counts::of(counters, || update.run(&mut store, &gradient))?;
+    // The weight and two moments are each read and written.
+    let least_bytes = bytes([&gradient]) + 6 * 4 * gradient.len();
+    results.push(Traffic { name: format!("Adam, {dtype}{shape:?}"), counts, least_bytes });
+    Ok(results)
+}
+
+/// A whole training step with Adam.
+pub fn adam_step(counters: &Counters, name: &str) -> Result<Counts> {
+    let mut store = Store::new(Device::Cuda(0))?;
+    let workload = crate::workload::Workload::new(name, &mut store, 1)?;
+    let adam = Optimizer::with(Adam::new(), 1e-3).build(&mut store, &workload.parameters)?;
+    let mut step = Program::new(|_, [x, y]| {
+        let loss = (workload.losses)(x, y).mean();
+        [loss.after([adam.minimize(loss)])]
+    });
+    Ok(Counts::of(counters, || step.run(&mut store, &workload.batch))?.0)
+}
