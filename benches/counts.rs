@@ -24,14 +24,21 @@ const MATRICES: [([usize; 2], DType); 7] = [
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let counters = Counters::open()?;
-    println!("{:<48}{:>9}{:>13}{:>9}{:>9}{:>11}", "", "launches", "bytes", "/ least", "sectors", "conflicts");
+    println!(
+        "{:<48}{:>9}{:>13}{:>9}{:>9}{:>11}",
+        "", "launches", "bytes", "/ least", "sectors", "conflicts"
+    );
     for (shape, dtype) in MATRICES {
         for traffic in traffic::measure(&counters, shape, dtype)? {
             print(&traffic.name, &traffic.counts, &format!("{:.3}", traffic.excess()));
         }
     }
     for name in WORKLOADS {
-        print(&format!("{name}, training step with Adam"), &traffic::adam_step(&counters, name)?, "");
+        print(
+            &format!("{name}, training step with Adam"),
+            &traffic::adam_step(&counters, name)?,
+            "",
+        );
         let mut store = Store::new(Device::Cuda(0))?;
         let workload = Workload::new(name, &mut store, 1)?;
         for task in TASKS.into_iter().filter(|&task| task != "grads") {

@@ -9,10 +9,10 @@ mod workload;
 use std::env;
 use std::time::Duration;
 
-use workload::{TASKS, WORKLOADS, Workload};
 use criterion::{Criterion, SamplingMode};
 use pergrad::optim::{Optimizer, Sgd};
 use pergrad::{Device, Init, Program, Store};
+use workload::{TASKS, WORKLOADS, Workload};
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let device: Device = env::var("PERGRAD_DEVICE").unwrap_or("auto".into()).parse()?;

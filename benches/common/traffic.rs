@@ -25,7 +25,8 @@ impl Counts {
         let counts = Self {
             launches: sum(&["kernel_launches", "cublas_calls", "memsets"]),
             bytes,
-            sector_use: counters.get("bytes_read") as f64 / (32 * counters.get("sectors_read")) as f64,
+            sector_use: counters.get("bytes_read") as f64
+                / (32 * counters.get("sectors_read")) as f64,
             bank_conflicts: counters.get("bank_conflicts"),
         };
         Ok((counts, result))
@@ -65,13 +66,21 @@ fn layer_norm<'g>(x: &[Tensor<'g>]) -> Tensor<'g> {
 const PROGRAMS: &[(&str, bool, &[Operand], Body)] = {
     use Operand::{Labels, Matrix, Vector};
     &[
-        ("elementwise chain", false, &[Matrix, Matrix, Vector], |x| vec![((x[0] + x[2]).gelu() * x[1]).tanh()]),
-        ("elementwise backward", false, &[Matrix, Matrix], |x| vec![Backward::seeded(x[0].silu().tanh(), x[1]).grad(x[0])]),
+        ("elementwise chain", false, &[Matrix, Matrix, Vector], |x| {
+            vec![((x[0] + x[2]).gelu() * x[1]).tanh()]
+        }),
+        ("elementwise backward", false, &[Matrix, Matrix], |x| {
+            vec![Backward::seeded(x[0].silu().tanh(), x[1]).grad(x[0])]
+        }),
         ("transpose", false, &[Matrix], |x| vec![x[0].t()]),
         ("softmax", true, &[Matrix], |x| vec![x[0].softmax(-1)]),
-        ("softmax backward", true, &[Matrix, Matrix], |x| vec![Backward::seeded(x[0].softmax(-1), x[1]).grad(x[0])]),
+        ("softmax backward", true, &[Matrix, Matrix], |x| {
+            vec![Backward::seeded(x[0].softmax(-1), x[1]).grad(x[0])]
+        }),
         ("layer norm", true, &[Matrix, Vector, Vector], |x| vec![layer_norm(x)]),
-        ("layer norm backward", true, &[Matrix, Vector, Vector, Matrix], |x| Backward::seeded(layer_norm(x), x[3]).grad(&x[..3])),
+        ("layer norm backward", true, &[Matrix, Vector, Vector, Matrix], |x| {
+            Backward::seeded(layer_norm(x), x[3]).grad(&x[..3])
+        }),
         ("cross-entropy", true, &[Matrix, Labels], |x| vec![x[0].cross_entropy(x[1])]),
         ("cross-entropy and gradient", true, &[Matrix, Labels], |x| {
             let loss = x[0].cross_entropy(x[1]).mean();
@@ -81,7 +90,8 @@ const PROGRAMS: &[(&str, bool, &[Operand], Body)] = {
 };
 
 fn floats(shape: &[usize], dtype: DType) -> Result<Array> {
-    let values: Vec<_> = (0..shape.iter().product()).map(|at| (at % 97) as f32 / 48.0 - 1.0).collect();
+    let values: Vec<_> =
+        (0..shape.iter().product()).map(|at| (at % 97) as f32 / 48.0 - 1.0).collect();
     Ok(Array::new(shape, &values)?.cast(dtype))
 }
 
@@ -90,14 +100,20 @@ fn bytes<'a>(arrays: impl IntoIterator<Item = &'a Array>) -> usize {
 }
 
 /// Runs each of the programs, and an Adam update, on one shape of matrix.
-pub fn measure(counters: &Counters, shape @ [rows, columns]: [usize; 2], dtype: DType) -> Result<Vec<Traffic>> {
+pub fn measure(
+    counters: &Counters,
+    shape @ [rows, columns]: [usize; 2],
+    dtype: DType,
+) -> Result<Vec<Traffic>> {
     let mut store = Store::new(Device::Cuda(0))?;
     let mut results = Vec::new();
     for &(name, reduces, operands, body) in PROGRAMS {
         let operand = |operand: &Operand| match operand {
             Operand::Matrix => floats(&shape, dtype),
             Operand::Vector => floats(&[columns], dtype),
-            Operand::Labels => Ok((0..rows).map(|row| (row % columns) as i64).collect::<Vec<_>>().into()),
+            Operand::Labels => {
+                Ok((0..rows).map(|row| (row % columns) as i64).collect::<Vec<_>>().into())
+            }
         };
         let inputs = operands.iter().map(operand).collect::<Result<Vec<_>>>()?;
         let mut program = Program::dynamic(|_, x| body(x));

@@ -22,7 +22,9 @@ impl Counters {
             let counter = *library.get("pergrad_sim_counter")?;
             Ok::<_, libloading::Error>(Self { reset, counter, _library: library })
         };
-        open().map_err(|cause| format!("counting needs the simulator: use scripts/simulate ({cause})"))
+        open().map_err(|cause| {
+            format!("counting needs the simulator: use scripts/simulate ({cause})")
+        })
     }
 
     /// Sets every counter to zero.
