@@ -9,7 +9,8 @@ use crate::array::DType;
 use crate::plan::{Access, BufferId, Instruction, Level, RowProgram, Sink, Step, Value, ValueId};
 use crate::primitive::Binary;
 
-pub(super) fn steps(tasks: &mut Tasks, groups: &[Vec<TaskId>]) -> Vec<Step> {
+/// A group that only stands for a buffer has no step.
+pub(super) fn steps(tasks: &mut Tasks, groups: &[Vec<TaskId>]) -> Vec<Option<Step>> {
     // What one group reads of another must be in memory.
     for group in groups {
         let producers = group.iter().flat_map(|&member| tasks.list[member].producers());
@@ -23,7 +24,7 @@ pub(super) fn steps(tasks: &mut Tasks, groups: &[Vec<TaskId>]) -> Vec<Step> {
         Work::Step(step) => Some(Step::clone(step)),
         _ => Some(Step::Rows(row_program(tasks, group))),
     };
-    groups.iter().filter_map(step).collect()
+    groups.iter().map(step).collect()
 }
 
 fn row_program(tasks: &Tasks, group: &[TaskId]) -> RowProgram {

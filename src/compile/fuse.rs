@@ -20,8 +20,8 @@ const MAX_CANDIDATES: usize = 8;
 /// How much more memory may be held across another step for the sake of a merge.
 const SLACK_BYTES: usize = 1 << 20;
 
-/// The tasks in running order. Each group is sorted, and has several only if they are fusible.
-pub(super) fn schedule(tasks: &Tasks, fuse: bool) -> Vec<Vec<TaskId>> {
+/// The groups, each after those that it needs. Each is sorted, and has several only if they are fusible.
+pub(super) fn group(tasks: &Tasks, fuse: bool) -> Vec<Vec<TaskId>> {
     let mut fusion = Fusion::new(tasks);
     if fuse {
         fusion.attach_epilogues();

@@ -9,6 +9,7 @@ mod lower_gemm;
 mod memory;
 mod order;
 mod resolve;
+mod schedule;
 mod simplify;
 mod task;
 
@@ -25,8 +26,9 @@ pub(crate) fn compile(trace: &Trace, fuse: bool) -> Result<(Plan, Checks)> {
     debug_span!("check_order").in_scope(|| order::check(trace, &live))?;
     let dataflow = debug_span!("simplify").in_scope(|| resolve::resolve(trace, &live))?;
     let (mut tasks, checks) = debug_span!("lower").in_scope(|| lower::lower(&dataflow));
-    let groups = debug_span!("fuse").in_scope(|| fuse::schedule(&tasks, fuse));
+    let groups = debug_span!("fuse").in_scope(|| fuse::group(&tasks, fuse));
     let steps = debug_span!("emit").in_scope(|| emit::steps(&mut tasks, &groups));
+    let steps = debug_span!("schedule").in_scope(|| schedule::order(&tasks, &groups, steps));
     let mut buffers = tasks.buffers;
     let arena_bytes = debug_span!("plan_memory").in_scope(|| memory::place(&mut buffers, &steps));
     tracing::debug!(steps = steps.len(), arena_bytes, "compiled");

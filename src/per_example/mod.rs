@@ -275,7 +275,8 @@ impl<'g> PerExample<'g> {
     /// The sum over parameters, in the widest of their types.
     fn over_parameters(&self, part: impl Fn(usize, &Gradient<'g>) -> Tensor<'g>) -> Tensor<'g> {
         let dtype = self.gradients.iter().map(Gradient::dtype).max_by_key(|dtype| dtype.size());
-        let parts = self.gradients.iter().enumerate();
+        // Last layer first, as the backward pass reaches them.
+        let parts = self.gradients.iter().enumerate().rev();
         let parts = parts.filter_map(|(index, gradient)| Some(part(index, gradient).cast(dtype?)));
         total(parts).expect("there is at least one parameter")
     }
