@@ -58,5 +58,6 @@ pub use {half, ndarray};
 /// Runs the Rust in the README and the manual as doctests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/per-example.md")]
 struct Manual;

@@ -140,6 +140,12 @@ impl Simplifier {
                 let order = outer.iter().map(|&axis| inner[axis]).collect();
                 self.add(Op::Permute(order), &[inner_input()], ty, site)
             }
+            // An outer product is written in the permuted order in the first place.
+            (Op::Permute(_), Op::Binary(_)) if self.is_outer(x) => {
+                let Node { op: combine, inputs: factors, .. } = self.nodes[x].clone();
+                let permuted = [0, 1].map(|side| self.add(op.clone(), &[factors[side]], ty, site));
+                self.add(combine, &permuted, ty, site)
+            }
             (Op::Cast, Op::Cast) if x_ty.dtype == self.nodes[inner_input()].ty.dtype.widened() => {
                 self.add(Op::Cast, &[inner_input()], ty, site)
             }
@@ -157,6 +163,10 @@ impl Simplifier {
             (Op::MatMul { .. }, _) => self.thin_product(x, inputs[1], ty, site)?,
             _ => return None,
         })
+    }
+
+    fn is_outer(&self, id: NodeId) -> bool {
+        self.nodes[id].inputs.iter().all(|&input| self.nodes[input].op == Op::Broadcast)
     }
 
     /// Outer products and dot products are bound by memory, and fuse if they are not a GEMM.

@@ -11,7 +11,7 @@ use crate::common::{Target, difference, on_every_device, random};
 const SMALL: &[usize] = &[0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 12];
 
 /// Extents at which some schedule changes, on the CPU or on CUDA. Each is tried with its neighbours.
-const THRESHOLDS: &[usize] = &[16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768];
+const THRESHOLDS: &[usize] = &[16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 57344, 262144];
 
 /// An op on earlier values, which it names by position.
 #[derive(Clone, Debug)]
@@ -299,7 +299,7 @@ fn small_graphs_match_the_reference(on: Target) -> Result<()> {
 }
 
 fn graphs_around_thresholds_match_the_reference(on: Target) -> Result<()> {
-    for seed in 0..count(on, 72, 24) {
+    for seed in 0..count(on, 52, 26) {
         let mut rng = fastrand::Rng::with_seed(!seed);
         let threshold = THRESHOLDS[seed as usize / 2 % THRESHOLDS.len()];
         let long = if seed % 2 == 0 {
@@ -307,7 +307,7 @@ fn graphs_around_thresholds_match_the_reference(on: Target) -> Result<()> {
         } else {
             threshold + rng.choice([1, 4]).unwrap()
         };
-        let mut shape = vec![rng.usize(1..=(40_000 / long).clamp(2, 70)), long];
+        let mut shape = vec![rng.usize(1..=(40_000 / long).clamp(if long < 100_000 { 2 } else { 1 }, 70)), long];
         if rng.usize(..3) == 0 {
             shape.reverse();
         }
