@@ -19,12 +19,8 @@ fn memory_bound_programs_move_little_more_than_they_must() -> Result<()> {
     ];
     for (shape, dtype) in matrices {
         for traffic in traffic::measure(&counters, shape, dtype)? {
-<<<<<<< Updated upstream
             let (excess, Counts { sector_use, bank_conflicts, .. }) =
                 (traffic.excess(), &traffic.counts);
-=======
-            let (excess, Counts { sector_use, bank_conflicts, .. }) = (traffic.excess(), &traffic.counts);
->>>>>>> Stashed changes
             if excess > 1.1 || *sector_use < 0.9 {
                 let name = &traffic.name;
                 misses.push(format!("{name}: {excess:.2} times, {sector_use:.2} of sectors, {bank_conflicts} conflicts"));
@@ -41,12 +37,8 @@ fn a_warm_adam_step_is_one_graph_of_at_most_25_launches() -> Result<()> {
     let counters = Counters::open().unwrap();
     let launches = traffic::adam_step(&counters, "mlp")?.launches;
     assert!(launches <= 25, "{launches} launches");
-<<<<<<< Updated upstream
     let names =
         ["graph_launches", "synchronizations", "allocations", "host_allocations", "module_loads"];
-=======
-    let names = ["graph_launches", "synchronizations", "allocations", "host_allocations", "module_loads"];
->>>>>>> Stashed changes
     assert_eq!(names.map(|name| counters.get(name)), [1, 1, 0, 0, 0], "{names:?}");
     Ok(())
 }
@@ -56,12 +48,8 @@ fn only_full_gradients_of_the_workloads_need_much_more_memory_than_a_step() -> R
     for name in WORKLOADS {
         let mut store = Store::new(Device::Cpu)?;
         let workload = Workload::new(name, &mut store, 1)?;
-<<<<<<< Updated upstream
         let peaks = TASKS
             .map(|task| workload.program(task).plan(&store, &workload.batch).unwrap().peak_bytes());
-=======
-        let peaks = TASKS.map(|task| workload.program(task).plan(&store, &workload.batch).unwrap().peak_bytes());
->>>>>>> Stashed changes
         let [step, norms, clipped, _full] = peaks;
         assert!(norms.max(clipped) < 2 * step, "{name}: {peaks:?}");
     }

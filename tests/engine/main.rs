@@ -11,8 +11,8 @@ mod checkpoints;
 #[cfg(feature = "cli")]
 mod command;
 mod compiler;
-mod data;
 mod counts;
+mod data;
 mod errors;
 mod examples;
 mod extremes;

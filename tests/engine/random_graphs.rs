@@ -11,7 +11,8 @@ use crate::common::{Target, difference, on_every_device, random};
 const SMALL: &[usize] = &[0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 12];
 
 /// Extents at which some schedule changes, on the CPU or on CUDA. Each is tried with its neighbours.
-const THRESHOLDS: &[usize] = &[16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 57344, 262144];
+const THRESHOLDS: &[usize] =
+    &[16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 57344, 262144];
 
 /// An op on earlier values, which it names by position.
 #[derive(Clone, Debug)]
@@ -307,7 +308,10 @@ fn graphs_around_thresholds_match_the_reference(on: Target) -> Result<()> {
         } else {
             threshold + rng.choice([1, 4]).unwrap()
         };
-        let mut shape = vec![rng.usize(1..=(40_000 / long).clamp(if long < 100_000 { 2 } else { 1 }, 70)), long];
+        let mut shape = vec![
+            rng.usize(1..=(40_000 / long).clamp(if long < 100_000 { 2 } else { 1 }, 70)),
+            long,
+        ];
         if rng.usize(..3) == 0 {
             shape.reverse();
         }
