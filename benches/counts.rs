@@ -1,5 +1,6 @@
 //! Prints the simulator's counts for a warm run: `scripts/simulate cargo bench --bench counts`.
 //!
+//! Arguments such as `bf16:1500x333` replace the usual shapes and workloads.
 //! These are counts of launches and memory traffic. They are not timings.
 
 #[path = "common/traffic.rs"]
@@ -7,9 +8,9 @@ mod traffic;
 #[path = "common/workload.rs"]
 mod workload;
 
-use pergrad::{DType, Device, Store};
+use pergrad::DType;
 use pergrad_sim_counters::Counters;
-use traffic::Counts;
+use traffic::{Counts, Moved};
 use workload::{TASKS, WORKLOADS, Workload};
 
 const MATRICES: [([usize; 2], DType); 7] = [
@@ -23,35 +24,47 @@ const MATRICES: [([usize; 2], DType); 7] = [
 ];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let arguments = std::env::args().skip(1).filter(|argument| !argument.starts_with('-'));
+    let chosen = arguments
+        .map(|text| parse(&text).ok_or(format!("`{text}` is not a matrix such as bf16:1500x333")))
+        .collect::<Result<Vec<_>, _>>()?;
     let counters = Counters::open()?;
-    println!(
-        "{:<48}{:>9}{:>13}{:>9}{:>9}{:>11}",
-        "", "launches", "bytes", "/ least", "sectors", "conflicts"
-    );
-    for (shape, dtype) in MATRICES {
+
+    let heading = format!("{:>13}{:>9}{:>9}", "bytes", "/ least", "sectors");
+    println!("{:57}{:>31}{:>31}", "", "small tensors read once", "every load counted");
+    println!("{:48}{:>9}{heading}{heading}{:>11}", "", "launches", "conflicts");
+    for &(shape, dtype) in if chosen.is_empty() { &MATRICES[..] } else { &chosen } {
         for traffic in traffic::measure(&counters, shape, dtype)? {
-            print(&traffic.name, &traffic.counts, &format!("{:.3}", traffic.excess()));
+            print(&traffic.name, &traffic.counts, Some(traffic.least_bytes));
         }
     }
-    for name in WORKLOADS {
-        print(
-            &format!("{name}, training step with Adam"),
-            &traffic::adam_step(&counters, name)?,
-            "",
-        );
-        let mut store = Store::new(Device::Cuda(0))?;
+    for name in WORKLOADS.into_iter().filter(|_| chosen.is_empty()) {
+        let counts = traffic::adam_step(&counters, name)?;
+        print(&format!("{name}, training step with Adam"), &counts, None);
+        let mut store = traffic::store()?;
         let workload = Workload::new(name, &mut store, 1)?;
         for task in TASKS.into_iter().filter(|&task| task != "grads") {
             let mut program = workload.program(task);
             let (counts, _) = Counts::of(&counters, || program.run(&mut store, &workload.batch))?;
-            print(&format!("{name}, {task}"), &counts, "");
+            print(&format!("{name}, {task}"), &counts, None);
         }
     }
     Ok(())
 }
 
-fn print(name: &str, counts: &Counts, excess: &str) {
-    let Counts { launches, bytes, sector_use, bank_conflicts } = counts;
-    let percent = 100.0 * sector_use;
-    println!("{name:<48}{launches:>9}{bytes:>13}{excess:>9}{percent:>8.1}%{bank_conflicts:>11}");
+fn parse(text: &str) -> Option<([usize; 2], DType)> {
+    let (name, shape) = text.split_once(':')?;
+    let (rows, columns) = shape.split_once('x')?;
+    let floats = [DType::F32, DType::F64, DType::BF16, DType::F16];
+    let dtype = floats.into_iter().find(|dtype| dtype.to_string() == name)?;
+    Some(([rows.parse().ok()?, columns.parse().ok()?], dtype))
+}
+
+fn print(name: &str, counts: &Counts, least_bytes: Option<usize>) {
+    let Counts { launches, cached, raw, bank_conflicts } = counts;
+    let [cached, raw] = [cached, raw].map(|&Moved { bytes, sector_use }| {
+        let excess = least_bytes.map(|least| format!("{:.3}", bytes as f64 / least as f64));
+        format!("{bytes:>13}{:>9}{:>8.1}%", excess.unwrap_or_default(), 100.0 * sector_use)
+    });
+    println!("{name:<48}{launches:>9}{cached}{raw}{bank_conflicts:>11}");
 }

@@ -1,18 +1,26 @@
 //! What the simulator counts in a warm run of memory-bound programs, beside the least that is possible.
 
 use pergrad::optim::{Adam, Optimizer};
-use pergrad::{Array, Backward, DType, Device, Program, Result, Store, Tensor};
+use pergrad::{Array, Backward, DType, Device, Options, Program, Result, Store, Tensor};
 use pergrad_sim_counters::Counters;
 
 /// One warm run.
 pub struct Counts {
     /// Kernels, cuBLAS calls and memsets.
     pub launches: u64,
-    /// Global bytes that our kernels read and write. Those of cuBLAS are not counted.
-    pub bytes: u64,
-    /// The share of the bytes in the 32-byte sectors touched that is used.
-    pub sector_use: f64,
+    /// Under the simulator's cache rule: a launch reads a tensor of up to 256 KiB once.
+    pub cached: Moved,
+    /// With every load of every warp counted.
+    pub raw: Moved,
     pub bank_conflicts: u64,
+}
+
+/// What our kernels move to and from global memory. The traffic of cuBLAS is not counted.
+pub struct Moved {
+    /// Read and written.
+    pub bytes: u64,
+    /// The share of the bytes in the 32-byte sectors read that is used.
+    pub sector_use: f64,
 }
 
 impl Counts {
@@ -20,13 +28,15 @@ impl Counts {
         run()?;
         counters.reset();
         let result = run()?;
-        let sum = |names: &[&str]| names.iter().map(|name| counters.get(name)).sum::<u64>();
-        let bytes = sum(&["bytes_read", "bytes_written"]);
+        let moved = |bytes, sectors| Moved {
+            bytes: counters.get(bytes) + counters.get("bytes_written"),
+            sector_use: counters.get(bytes) as f64 / (32 * counters.get(sectors)) as f64,
+        };
+        let launches = ["kernel_launches", "cublas_calls", "memsets"];
         let counts = Self {
-            launches: sum(&["kernel_launches", "cublas_calls", "memsets"]),
-            bytes,
-            sector_use: counters.get("bytes_read") as f64
-                / (32 * counters.get("sectors_read")) as f64,
+            launches: launches.iter().map(|name| counters.get(name)).sum(),
+            cached: moved("bytes_fetched", "sectors_fetched"),
+            raw: moved("bytes_read", "sectors_read"),
             bank_conflicts: counters.get("bank_conflicts"),
         };
         Ok((counts, result))
@@ -40,10 +50,9 @@ pub struct Traffic {
     pub least_bytes: usize,
 }
 
-impl Traffic {
-    pub fn excess(&self) -> f64 {
-        self.counts.bytes as f64 / self.least_bytes as f64
-    }
+/// A store in which each tensor is an allocation, as the cache rule needs.
+pub fn store() -> Result<Store> {
+    Store::with_options(Device::Cuda(0), Options::new().separate_buffers(true))
 }
 
 /// What a program takes, for a matrix `[rows, columns]`.
@@ -105,7 +114,7 @@ pub fn measure(
     shape @ [rows, columns]: [usize; 2],
     dtype: DType,
 ) -> Result<Vec<Traffic>> {
-    let mut store = Store::new(Device::Cuda(0))?;
+    let mut store = store()?;
     let mut results = Vec::new();
     for &(name, reduces, operands, body) in PROGRAMS {
         let operand = |operand: &Operand| match operand {
@@ -136,7 +145,7 @@ pub fn measure(
 
 /// A whole training step with Adam.
 pub fn adam_step(counters: &Counters, name: &str) -> Result<Counts> {
-    let mut store = Store::new(Device::Cuda(0))?;
+    let mut store = store()?;
     let workload = crate::workload::Workload::new(name, &mut store, 1)?;
     let adam = Optimizer::with(Adam::new(), 1e-3).build(&mut store, &workload.parameters)?;
     let mut step = Program::new(|_, [x, y]| {

@@ -59,6 +59,8 @@ counters! {
         distinct_bytes_read,
         sectors_read,
         sectors_written,
+        bytes_fetched,
+        sectors_fetched,
         bank_conflicts,
     }
 }

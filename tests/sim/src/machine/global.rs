@@ -16,6 +16,10 @@ use crate::counters::Traffic;
 use crate::error::{Error, Result, ensure, error};
 use crate::memory::{self, Allocation, Kind, Owner, SECTOR_BYTES, Sector, sector_masks};
 
+/// The size of one multiprocessor's L1 cache. A launch fetches each part of an allocation that is
+/// no larger just once, and any other each time that it is read.
+const CACHE_BYTES: usize = 256 << 10;
+
 pub struct Global {
     owner: Owner,
     /// The allocations met so far, which spares the address space's lock.
@@ -162,7 +166,7 @@ impl Blocks {
     ) -> Result<(), (u64, Error)> {
         let sectors = allocation.sectors();
         let must_be_written = intent.reads() && allocation.tracks_writes();
-        let (mut count, mut bytes, mut distinct) = (0, 0, 0);
+        let (mut count, mut bytes, mut distinct_count, mut distinct_bytes) = (0, 0, 0, 0);
         for (index, mask) in masks {
             let sector = &sectors[index];
             let (own, earlier) = self.history(sector);
@@ -189,12 +193,17 @@ impl Blocks {
             sector.by_earlier_blocks.store(earlier, Relaxed);
             count += 1;
             bytes += u64::from(mask.count_ones());
-            distinct += u64::from((as_read & !(own | earlier)).count_ones());
+            let read_before = (own | earlier) as u32;
+            distinct_count += u64::from(read_before == 0);
+            distinct_bytes += u64::from((mask & !read_before).count_ones());
         }
         if intent.reads() {
             traffic.sectors_read += count;
             traffic.bytes_read += bytes;
-            traffic.distinct_bytes_read += distinct;
+            traffic.distinct_bytes_read += distinct_bytes;
+            let is_cached = allocation.bytes <= CACHE_BYTES;
+            traffic.sectors_fetched += if is_cached { distinct_count } else { count };
+            traffic.bytes_fetched += if is_cached { distinct_bytes } else { bytes };
         }
         if intent.writes() {
             traffic.sectors_written += count;

@@ -41,6 +41,28 @@ fn sectors_show_how_well_accesses_coalesce() {
 
 #[test]
 #[ignore = "needs scripts/simulate"]
+fn only_an_allocation_that_fits_the_cache_is_fetched_once() {
+    let gpu = Gpu::new();
+    let (module, y) = (gpu.build(SOURCE), gpu.allocate::<f32>(64));
+    for (len, offset, stride, expected) in [
+        (65_536, 0, 0, [4, 1]),
+        (65_537, 0, 0, [8, 2]),
+        (65_536, 4, 1, [256, 9]),
+        (65_537, 4, 1, [256, 10]),
+        (65_536, 0, 16, [256, 64]),
+    ] {
+        let x = gpu.upload(&vec![0f32; len]);
+        // Nothing stays in the cache from one launch to the next.
+        for _ in 0..2 {
+            reset_counters();
+            module.run("gather", 2, 32, &[&(x.address + offset), &y, &stride]).unwrap();
+            assert_eq!([c"bytes_fetched", c"sectors_fetched"].map(counter), expected, "{len}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs scripts/simulate"]
 fn padding_removes_bank_conflicts() {
     let gpu = Gpu::new();
     let x = gpu.upload(&Vec::from_iter((0..4096u16).map(f32::from)));
