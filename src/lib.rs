@@ -37,6 +37,7 @@ pub mod optim;
 mod per_example;
 mod plan;
 mod primitive;
+pub mod privacy;
 mod runtime;
 
 pub use array::{Array, DType, Element};

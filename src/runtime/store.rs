@@ -164,6 +164,18 @@ impl Store {
         !self.training_state.contains(&variable)
     }
 
+    /// Replaces a variable's value from the host.
+    pub(crate) fn overwrite(&mut self, variable: Variable, value: &Array) -> Result<()> {
+        let VariableInfo { name, ty, .. } = self.variables.get(variable)?;
+        ensure!(value.ty() == ty, Shape, "`{name}` is {ty}, not {}", value.ty());
+        self.backend.write_variable(variable.index, value.bytes())
+    }
+
+    /// The `[seed, step]` that random ops are keyed by.
+    pub(crate) fn random_state(&self) -> Variable {
+        self.variables.random_state()
+    }
+
     fn add(&mut self, name: &str, value: &Array, trainable: bool) -> Result<Variable> {
         if self.by_name.contains_key(name) {
             return Err(error!(InvalidArgument, "the store already has a variable named `{name}`")

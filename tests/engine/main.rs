@@ -22,6 +22,7 @@ mod memory;
 mod ops;
 mod optimizers;
 mod per_example;
+mod privacy;
 mod random_graphs;
 mod random_models;
 mod state;

@@ -6,14 +6,14 @@
 //! neither on the number of threads nor on which of them takes an item.
 
 mod cumsum;
-mod math;
+pub(crate) mod math;
 mod memory;
 mod pool;
 mod product;
 mod rows;
 mod scatter;
 mod schedule;
-mod simd;
+pub(crate) mod simd;
 mod strided;
 #[cfg(test)]
 mod testing;

@@ -68,10 +68,10 @@ macro_rules! vectorised {
         )
     };
 }
-pub(super) use vectorised;
+pub(crate) use vectorised;
 
 #[inline(always)]
-pub(super) fn dispatch<R>(body: impl FnOnce() -> R) -> R {
+pub(crate) fn dispatch<R>(body: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
     if has_avx2() {
         #[target_feature(enable = "avx2,fma")]

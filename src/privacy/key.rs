@@ -1,0 +1,99 @@
+//! The secret of one step, and what the host draws from it.
+
+use chacha20::ChaCha20;
+use chacha20::cipher::{KeyIvInit, StreamCipher};
+
+use crate::array::Array;
+use crate::error::{Result, error};
+
+/// A ChaCha20 key that serves one step. It is never stored, and has no `Debug`.
+pub(super) struct Key([u8; 32]);
+
+pub(super) type Nonce = [u32; 3];
+
+/// What a stream is for. Each has a nonce of its own, so no two share any bits.
+#[derive(Clone, Copy)]
+pub(super) enum Purpose {
+    /// The noise of the parameter at this position.
+    Noise(usize),
+    /// Further bits for the largest of its values.
+    NoiseTail(usize),
+    Sampling,
+    /// The model's own random ops, such as dropout.
+    Model,
+    /// The key of this step, from a fixed seed.
+    Step(u64),
+}
+
+impl Purpose {
+    pub fn nonce(self) -> Nonce {
+        let (kind, number) = match self {
+            Self::Noise(parameter) => (0, parameter as u64),
+            Self::NoiseTail(parameter) => (1, parameter as u64),
+            Self::Sampling => (2, 0),
+            Self::Model => (3, 0),
+            Self::Step(step) => (4, step),
+        };
+        [kind, number as u32, (number >> 32) as u32]
+    }
+}
+
+impl Key {
+    pub fn from_system() -> Result<Self> {
+        let mut key = [0; 32];
+        getrandom::fill(&mut key).map_err(|cause| {
+            error!(Io, "the operating system gave no random bytes for privacy noise: {cause}")
+                .help("in a sandbox, allow the `getrandom` system call")
+        })?;
+        Ok(Self(key))
+    }
+
+    /// Differs for each `step`, so that a run which resumes with the same seed has new noise.
+    pub fn from_insecure_seed(seed: u64, step: u64) -> Self {
+        let mut root = [0; 32];
+        root[..8].copy_from_slice(&seed.to_le_bytes());
+        Self(next(&mut Self(root).stream(Purpose::Step(step))))
+    }
+
+    /// As a program's input.
+    pub fn to_array(&self) -> Array {
+        Array::from(self.0)
+    }
+
+    /// A state for the store's random ops.
+    pub fn model_state(&self) -> Array {
+        let mut stream = self.stream(Purpose::Model);
+        // The second number counts runs, so it is left room to grow.
+        let [seed, step] = [(); 2].map(|()| i64::from_le_bytes(next(&mut stream)));
+        Array::from([seed, step >> 1])
+    }
+
+    /// Each of `0..len` independently with probability `rate`.
+    ///
+    /// The gaps between chosen examples are geometric, so the work does not grow with the dataset.
+    pub fn poisson_sample(&self, len: usize, rate: f64) -> Vec<usize> {
+        let mut stream = self.stream(Purpose::Sampling);
+        let mut chosen_from = |start: usize| {
+            let bits = u64::from_le_bytes(next(&mut stream));
+            let uniform = (bits as f64 + 0.5) * 0.5f64.powi(64);
+            let gap = (uniform.ln() / (-rate).ln_1p()) as usize;
+            start.checked_add(gap).filter(|&example| example < len)
+        };
+        std::iter::successors(chosen_from(0), |&last| chosen_from(last + 1)).collect()
+    }
+
+    fn stream(&self, purpose: Purpose) -> ChaCha20 {
+        cipher(self.0, purpose.nonce())
+    }
+}
+
+pub(super) fn cipher(key: [u8; 32], nonce: Nonce) -> ChaCha20 {
+    let nonce: [u8; 12] = bytemuck::cast(nonce.map(u32::to_le_bytes));
+    ChaCha20::new(&key.into(), &nonce.into())
+}
+
+fn next<const BYTES: usize>(stream: &mut ChaCha20) -> [u8; BYTES] {
+    let mut bytes = [0; BYTES];
+    stream.write_keystream(&mut bytes);
+    bytes
+}

@@ -1,0 +1,23 @@
+//! Differentially private training.
+//!
+//! A [`PrivateOptimizer`] runs DP-SGD around any [`Optimizer`](crate::optim::Optimizer), and records
+//! its steps in the store as [`Phase`]s. An [`Accountant`] turns phases into epsilon, or a target
+//! epsilon into noise. `docs/privacy.md` states the guarantee, its assumptions and its limits.
+
+mod accountant;
+mod key;
+mod ledger;
+mod logarithms;
+mod noise;
+mod optimizer;
+mod options;
+mod phase;
+mod pld;
+mod rdp;
+mod sums;
+
+pub use accountant::Accountant;
+pub use ledger::spent;
+pub use optimizer::PrivateOptimizer;
+pub use options::PrivateOptions;
+pub use phase::Phase;

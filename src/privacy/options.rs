@@ -1,0 +1,201 @@
+//! The settings of private training, and the noise that they call for.
+
+use super::phase::{merged, total_steps};
+use super::sums::Scales;
+use super::{Accountant, Phase, PrivateOptimizer};
+use crate::data::Dataset;
+use crate::error::{Error, Result, ensure, error};
+use crate::graph::{Graph, Tensor};
+use crate::optim::Optimizer;
+use crate::runtime::Store;
+
+const DEFAULT_MICRO_BATCH_SIZE: usize = 64;
+const MOST_MICRO_BATCH_SIZE: usize = 1 << 24;
+
+/// The settings of a [`PrivateOptimizer`].
+///
+/// [`expected_batch_size`](Self::expected_batch_size), [`clip_norm`](Self::clip_norm), and one of
+/// [`noise`](Self::noise) and [`budget`](Self::budget) are required.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct PrivateOptions {
+    pub(super) optimizer: Optimizer,
+    pub(super) accountant: Accountant,
+    pub(super) insecure_seed: Option<u64>,
+    expected_batch_size: Option<usize>,
+    micro_batch_size: Option<usize>,
+    sample_rate: Option<f64>,
+    clip_norm: Option<f64>,
+    noise: Option<f64>,
+    budget: Option<Budget>,
+}
+
+impl PrivateOptions {
+    pub(super) fn new(optimizer: Optimizer) -> Self {
+        Self {
+            optimizer,
+            accountant: Accountant::default(),
+            insecure_seed: None,
+            expected_batch_size: None,
+            micro_batch_size: None,
+            sample_rate: None,
+            clip_norm: None,
+            noise: None,
+            budget: None,
+        }
+    }
+
+    /// The mean number of examples in a step. The noisy sum is always divided by this.
+    pub fn expected_batch_size(self, size: usize) -> Self {
+        Self { expected_batch_size: Some(size), ..self }
+    }
+
+    /// The largest norm that an example's gradient may have, over all trainable parameters.
+    pub fn clip_norm(self, bound: f64) -> Self {
+        Self { clip_norm: Some(bound), ..self }
+    }
+
+    /// Adds noise whose standard deviation is `multiplier` times the clipping bound.
+    pub fn noise(self, multiplier: f64) -> Self {
+        Self { noise: Some(multiplier), ..self }
+    }
+
+    /// Adds the least noise with which `steps` steps stay within (`epsilon`, `delta`), and refuses
+    /// any step after them. Steps that the store has on record count against both.
+    pub fn budget(self, epsilon: f64, delta: f64, steps: u64) -> Self {
+        Self { budget: Some(Budget { epsilon, delta, steps }), ..self }
+    }
+
+    /// How many examples run at once, which affects only speed and memory. The default is 64, or the
+    /// expected batch size if that is less.
+    pub fn micro_batch_size(self, size: usize) -> Self {
+        Self { micro_batch_size: Some(size), ..self }
+    }
+
+    /// The probability that an example is in a step. Set it if the number of examples is itself a
+    /// secret, as the default is the expected batch size divided by that number.
+    pub fn sample_rate(self, rate: f64) -> Self {
+        Self { sample_rate: Some(rate), ..self }
+    }
+
+    /// What reports epsilon and calibrates a budget's noise. The default is [`Accountant::Pld`].
+    pub fn accountant(self, accountant: Accountant) -> Self {
+        Self { accountant, ..self }
+    }
+
+    /// For tests: makes sampling and noise repeatable. **Whoever knows or guesses the seed can take
+    /// the noise away, so there is no privacy.**
+    pub fn insecure_seed(self, seed: u64) -> Self {
+        Self { insecure_seed: Some(seed), ..self }
+    }
+
+    /// Adds the variables of private training to the store. Load any checkpoint after this.
+    ///
+    /// `loss` is that of one example of `data`, given as a batch of one, as in [`Graph::per_example`].
+    #[track_caller]
+    pub fn build<'a, const N: usize>(
+        self,
+        store: &mut Store,
+        data: &'a Dataset<N>,
+        loss: impl for<'g> FnMut(&'g Graph, [Tensor<'g>; N]) -> Tensor<'g> + Send + 'a,
+    ) -> Result<PrivateOptimizer<'a, N>> {
+        PrivateOptimizer::new(self, store, data, loss)
+    }
+
+    pub(super) fn scales(&self) -> Result<Scales> {
+        let expected_batch_size =
+            self.expected_batch_size.ok_or_else(|| missing("`expected_batch_size`"))?;
+        ensure!(
+            expected_batch_size > 0,
+            InvalidArgument,
+            "the expected batch size must be at least 1"
+        );
+        let clip_norm = self.clip_norm.ok_or_else(|| missing("`clip_norm`"))?;
+        // Outside this range, the square of a norm near the bound would not fit in `f32`.
+        let valid = (1e-12..=1e12).contains(&clip_norm);
+        ensure!(
+            valid,
+            InvalidArgument,
+            "`clip_norm` must be from 1e-12 to 1e12, got {clip_norm:?}"
+        );
+        let micro_batch_size =
+            self.micro_batch_size.unwrap_or(DEFAULT_MICRO_BATCH_SIZE.min(expected_batch_size));
+        ensure!(
+            (1..=MOST_MICRO_BATCH_SIZE).contains(&micro_batch_size),
+            InvalidArgument,
+            "the micro-batch size must be from 1 to {MOST_MICRO_BATCH_SIZE}, got {micro_batch_size}"
+        );
+        Ok(Scales { clip_norm, expected_batch_size, micro_batch_size })
+    }
+
+    pub(super) fn pace(&self, expected_batch_size: usize, examples: usize) -> Result<Pace> {
+        ensure!(examples > 0, InvalidArgument, "the dataset has no examples to train on");
+        ensure!(
+            self.sample_rate.is_some() || expected_batch_size <= examples,
+            InvalidArgument,
+            "the expected batch size of {expected_batch_size} must be at most the {examples} examples"
+        );
+        let sample_rate = self.sample_rate.unwrap_or(expected_batch_size as f64 / examples as f64);
+        match (self.noise, self.budget) {
+            (Some(noise), None) => Phase::new(noise, sample_rate, 1).map(Pace::Fixed),
+            (None, Some(budget)) => Ok(Pace::Within { budget, sample_rate }),
+            (None, None) => Err(missing("`noise` or `budget`")),
+            (Some(_), Some(_)) => {
+                Err(error!(InvalidArgument, "`noise` and `budget` both set the noise")
+                    .help("leave one of them out"))
+            }
+        }
+    }
+}
+
+fn missing(setting: &str) -> Error {
+    error!(InvalidArgument, "private training needs {setting}").help("call it before `build`")
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Budget {
+    epsilon: f64,
+    delta: f64,
+    steps: u64,
+}
+
+/// How fast privacy is spent.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Pace {
+    Fixed(Phase),
+    Within { budget: Budget, sample_rate: f64 },
+}
+
+impl Pace {
+    /// Refuses to go past a budget's last step.
+    pub fn allow_step_after(&self, spent: &[Phase]) -> Result<()> {
+        match self {
+            Self::Within { budget, .. } if total_steps(spent) >= budget.steps => Err(error!(
+                InvalidArgument,
+                "the privacy budget has no steps left: it allows {}, and {} are on record",
+                budget.steps,
+                total_steps(spent)
+            )
+            .help("stop training, or build an optimiser with a larger `budget`")),
+            _ => Ok(()),
+        }
+    }
+
+    /// The settings of each step from now on.
+    pub fn step_after(&self, spent: &[Phase], accountant: Accountant) -> Result<Phase> {
+        self.allow_step_after(spent)?;
+        let (Budget { epsilon, delta, steps }, sample_rate) = match *self {
+            Self::Fixed(step) => return Ok(step),
+            Self::Within { budget, sample_rate } => (budget, sample_rate),
+        };
+        let steps = steps - total_steps(spent);
+        // A run that resumes with the same budget keeps its noise exactly, and so stays one phase.
+        if let Some(&last) = spent.last().filter(|last| last.sample_rate == sample_rate) {
+            let whole = merged(spent.iter().copied().chain([Phase { steps, ..last }]));
+            if (0.99 * epsilon..=epsilon).contains(&accountant.epsilon(&whole, delta)?) {
+                return Ok(Phase { steps: 1, ..last });
+            }
+        }
+        Phase::new(accountant.noise_for(epsilon, delta, sample_rate, steps, spent)?, sample_rate, 1)
+    }
+}
