@@ -80,3 +80,28 @@ fn wrong_usage_exits_2_and_other_failures_1() {
         assert!(text(&output.stderr).contains(phrase) && output.stdout.is_empty(), "{output:?}");
     }
 }
+
+#[test]
+fn epsilon_prints_the_number_alone_and_refuses_impossible_settings() {
+    let epsilon = |flags: &str| {
+        let words = ["epsilon", "--steps", "2250"].into_iter().chain(flags.split(' '));
+        pergrad(&words.collect::<Vec<_>>())
+    };
+    for (choice, expected) in
+        [(" --accountant rdp", 7.329), (" --accountant pld", 6.769), ("", 6.769)]
+    {
+        let output = epsilon(&format!("--noise 1.5 --sample-rate 0.04 --delta 1e-5{choice}"));
+        let printed: f64 = text(&output.stdout).trim_end().parse().unwrap();
+        assert!((printed - expected).abs() < 2e-3 && output.stderr.is_empty(), "{output:?}");
+    }
+    for (flags, phrase) in [
+        ("--noise 0 --sample-rate 0.04 --delta 1e-5", "no privacy"),
+        ("--noise 1 --sample-rate 256 --delta 1e-5", "divided by the number of examples"),
+        ("--noise 1 --sample-rate 0.04 --delta -1e-5", "delta must be"),
+        ("--noise one --sample-rate 0.04 --delta 1e-5", "expected a number"),
+    ] {
+        let output = epsilon(flags);
+        assert_eq!(output.status.code(), Some(2), "{output:?}");
+        assert!(text(&output.stderr).contains(phrase) && output.stdout.is_empty(), "{output:?}");
+    }
+}

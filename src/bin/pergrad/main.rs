@@ -2,6 +2,7 @@
 
 mod demo;
 mod devices;
+mod epsilon;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -30,6 +31,8 @@ enum Command {
     Demo(demo::Arguments),
     /// List the devices, and say why CUDA is unavailable if it is
     Devices,
+    /// Print the epsilon that a run of DP-SGD spends
+    Epsilon(epsilon::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -45,6 +48,7 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Demo(arguments) => demo::run(&arguments, out),
         Command::Devices => devices::list(out),
+        Command::Epsilon(arguments) => epsilon::run(&arguments, out),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
