@@ -1,6 +1,7 @@
 //! The check that a graph's edges leave no doubt about what each variable holds.
 
-use std::collections::{BTreeMap, HashMap};
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use crate::error::{Error, Result, error};
 use crate::graph::{NodeId, Op, Trace, Variable};
@@ -19,9 +20,18 @@ pub(super) fn check(trace: &Trace, live: &[bool]) -> Result<()> {
     }
     let mut pairs: Vec<_> =
         accesses.iter().flat_map(|(&v, ids)| neighbours(trace, v, ids)).collect();
+
+    // Nearly every path is short, or leads through a group that much waits for, as a gradient's does.
+    // Settling those first keeps the check linear.
+    pairs.retain(|pair| !has_short_path(trace, pair));
+    drop_ordered(trace, &mut pairs, &busiest_groups(trace));
+
     pairs.sort_by_key(|pair| pair.write);
-    for batch in pairs.chunk_by(|a, b| a.write == b.write).collect::<Vec<_>>().chunks(BATCH) {
-        if let Some(pair) = first_unordered(trace, batch) {
+    for batch in pairs.chunk_by(|a, b| a.write == b.write).collect::<Vec<_>>().chunks(LANDMARKS) {
+        let writes: Vec<_> = batch.iter().map(|pairs| pairs[0].write).collect();
+        let mut pairs = batch.concat();
+        drop_ordered(trace, &mut pairs, &writes);
+        if let Some(&pair) = pairs.first() {
             return Err(conflict(trace, pair));
         }
     }
@@ -34,6 +44,16 @@ struct Pair {
     variable: Variable,
     write: NodeId,
     other: NodeId,
+}
+
+impl Pair {
+    fn earlier(&self) -> NodeId {
+        self.write.min(self.other)
+    }
+
+    fn later(&self) -> NodeId {
+        self.write.max(self.other)
+    }
 }
 
 /// Paths only lead to later nodes. So it is enough that each write is ordered with the write before
@@ -52,39 +72,58 @@ fn neighbours(trace: &Trace, variable: Variable, accesses: &[NodeId]) -> Vec<Pai
     pairs
 }
 
+/// Searches back from the later access, and gives up after a few nodes.
+fn has_short_path(trace: &Trace, pair: &Pair) -> bool {
+    const MAX_NODES: usize = 32;
+    let (mut queue, mut next) = (vec![pair.later()], 0);
+    while let Some(&id) = queue.get(next).filter(|&&id| id != pair.earlier()) {
+        let before = trace.nodes[id].predecessors().take(MAX_NODES - queue.len());
+        queue.extend(before.filter(|&other| other >= pair.earlier()));
+        next += 1;
+    }
+    next < queue.len()
+}
+
 const WORDS: usize = 8;
 
-/// How many writes one sweep over the graph follows, at a bit each.
-const BATCH: usize = 64 * WORDS;
+/// How many nodes one sweep over the graph follows, at a bit each.
+const LANDMARKS: usize = 64 * WORDS;
 
-/// `batch` holds the pairs of up to [`BATCH`] writes.
-fn first_unordered(trace: &Trace, batch: &[&[Pair]]) -> Option<Pair> {
-    let pairs = || batch.iter().copied().flatten();
-    let start = pairs().map(|pair| pair.write.min(pair.other)).min()?;
-    let end = pairs().map(|pair| pair.write.max(pair.other)).max()? + 1;
-    let bits: HashMap<_, _> =
-        batch.iter().enumerate().map(|(i, pairs)| (pairs[0].write, i)).collect();
+fn busiest_groups(trace: &Trace) -> Vec<NodeId> {
+    let mut followers = vec![0usize; trace.nodes.len()];
+    trace.nodes.iter().flat_map(|node| node.predecessors()).for_each(|id| followers[id] += 1);
+    let mut groups: Vec<_> =
+        (0..trace.nodes.len()).filter(|&id| trace.nodes[id].op == Op::Group).collect();
+    groups.sort_by_key(|&id| Reverse(followers[id]));
+    groups.truncate(LANDMARKS);
+    groups
+}
 
-    let mut follows = vec![[0u64; WORDS]; end - start];
-    for (&write, &bit) in &bits {
-        follows[write - start][bit / 64] |= 1 << (bit % 64);
+/// Removes each pair that has a path through, from or to one of up to [`LANDMARKS`] nodes.
+fn drop_ordered(trace: &Trace, pairs: &mut Vec<Pair>, landmarks: &[NodeId]) {
+    let Some(start) = pairs.iter().map(Pair::earlier).min() else { return };
+    let span = start..pairs.iter().map(Pair::later).fold(start, NodeId::max) + 1;
+
+    let mut follows = vec![[0u64; WORDS]; span.len()];
+    for (bit, landmark) in landmarks.iter().enumerate().filter(|(_, id)| span.contains(id)) {
+        follows[landmark - start][bit / 64] |= 1 << (bit % 64);
     }
     let mut precedes = follows.clone();
     let spread = |sets: &mut [[u64; WORDS]], from: NodeId, to: NodeId| {
         let source = sets[from - start];
         sets[to - start].iter_mut().zip(source).for_each(|(word, more)| *word |= more);
     };
-    let earlier = |id: NodeId| trace.nodes[id].predecessors().filter(|&other| other >= start);
-    for id in start..end {
-        earlier(id).for_each(|predecessor| spread(&mut follows, predecessor, id));
+    let before = |id: NodeId| trace.nodes[id].predecessors().filter(|&other| other >= start);
+    for id in span.clone() {
+        before(id).for_each(|predecessor| spread(&mut follows, predecessor, id));
     }
-    for id in (start..end).rev() {
-        earlier(id).for_each(|predecessor| spread(&mut precedes, id, predecessor));
+    for id in span.rev() {
+        before(id).for_each(|predecessor| spread(&mut precedes, id, predecessor));
     }
-    pairs().copied().find(|pair| {
-        let (bit, other) = (bits[&pair.write], pair.other - start);
-        (follows[other][bit / 64] | precedes[other][bit / 64]) & (1 << (bit % 64)) == 0
-    })
+    pairs.retain(|pair| {
+        let (ahead, behind) = (precedes[pair.earlier() - start], follows[pair.later() - start]);
+        ahead.iter().zip(behind).all(|(ahead, behind)| ahead & behind == 0)
+    });
 }
 
 fn is_write(trace: &Trace, id: NodeId) -> bool {

@@ -107,7 +107,7 @@ impl Sliding {
             ensure!(span <= padded, Shape, "a window of {span} does not fit in {padded} positions");
             Ok(Window { input, output: (padded - span) / window.stride + 1, ..window })
         };
-        self.unplaced(taps, default_stride)?.into_iter().zip(input).map(fit).collect()
+        bounded(self.unplaced(taps, default_stride)?.into_iter().zip(input).map(fit))
     }
 
     /// The windows of the convolution whose result has the extents `output`.
@@ -126,7 +126,7 @@ impl Sliding {
             ensure!(left, Shape, "padding {} leaves nothing of {output} positions", window.padding);
             Ok(Window { input: reach - 2 * window.padding, output, ..window })
         };
-        self.unplaced(taps, &[1])?.into_iter().zip(output).zip(extra).map(fit).collect()
+        bounded(self.unplaced(taps, &[1])?.into_iter().zip(output).zip(extra).map(fit))
     }
 
     fn unplaced(&self, taps: &[usize], default_stride: &[usize]) -> Result<Vec<Window>> {
@@ -147,6 +147,15 @@ impl Sliding {
         };
         Ok((0..axes).map(window).collect())
     }
+}
+
+/// Refuses padding so large that a back end could not size a padded plane.
+fn bounded(windows: impl Iterator<Item = Result<Window>>) -> Result<Vec<Window>> {
+    let windows = windows.collect::<Result<Vec<_>>>()?;
+    let padded: Vec<_> = windows.iter().map(|it| it.input.saturating_add(2 * it.padding)).collect();
+    let size = padded.iter().fold(1usize, |size, &extent| size.saturating_mul(extent));
+    ensure!(size < 1 << 40, Shape, "with its padding, a plane of {padded:?} is too large");
+    Ok(windows)
 }
 
 /// The distance from a window's first tap to its last, inclusive.

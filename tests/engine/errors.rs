@@ -48,6 +48,14 @@ fn every_mistake_names_its_op_and_line() {
         (|_, x| x.conv(x, &Sliding::new()), Shape, "[batch, channels, spatial..]"),
         (|_, x| x.unsqueeze(0).max_pool(4, &Sliding::new()), Shape, "a window of 4 does not fit"),
         (|_, x| x.unsqueeze(0).avg_pool(2, &Sliding::new().stride(0)), InvalidArgument, "stride"),
+        (
+            |_, x| {
+                let (x, far) = (x.reshape([1, 1, 1, 2, 3]), 1 << 24);
+                x.conv(x, &Sliding::new().padding(far).stride(far))
+            },
+            Shape,
+            "with its padding",
+        ),
         (|_, x| x.dropout(1.5), InvalidArgument, "from 0 to 1"),
         (|g, x| g.cond(x.gt(0.0), || x, || x), Type, "expected one boolean"),
         (

@@ -21,6 +21,7 @@ mod layers;
 mod memory;
 mod ops;
 mod optimizers;
+mod order;
 mod per_example;
 mod privacy;
 mod random_graphs;
