@@ -38,7 +38,7 @@ fn other_accountants_agree() -> Result<()> {
         assert!((ours / opacus_rdp - 1.0).abs() < 1e-5 && ours < 1.000_01 * rdp, "{ours}: {line}");
         assert!(rdp > 15.0 || ours > 0.99 * rdp, "{ours}: {line}");
         let ours = Pld.epsilon(&phases, delta)?;
-        assert!((ours - pld).abs() <= 0.01 * pld, "{ours}: {line}");
+        assert!((ours - pld).abs() <= 0.003 * pld, "{ours}: {line}");
     }
     Ok(())
 }
