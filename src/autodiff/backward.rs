@@ -100,6 +100,18 @@ mod sealed {
     }
     many!(Vec<T>, &Vec<T>, &[T]);
 
+    impl<'g, T: Copy + Into<Source<'g>>, const N: usize> List<'g> for &[T; N] {
+        type Gradients = [Tensor<'g>; N];
+
+        fn list(&self) -> Vec<Source<'g>> {
+            <[T; N]>::list(self)
+        }
+
+        fn pack(gradients: Vec<Tensor<'g>>) -> [Tensor<'g>; N] {
+            <[T; N]>::pack(gradients)
+        }
+    }
+
     impl<'g, T: Copy + Into<Source<'g>>, const N: usize> List<'g> for [T; N] {
         type Gradients = [Tensor<'g>; N];
 
@@ -167,7 +179,8 @@ impl<'g> Backward<'g> {
         let gradients = graph.try_op("grad", || {
             let outputs = graph.group(self.outputs.iter().map(|&(output, _)| output));
             let gradients = self.unordered(&sources)?;
-            Ok(gradients.into_iter().map(|gradient| gradient.after([outputs])).collect())
+            let ordered = gradients.into_iter().map(|gradient| gradient.after([outputs]));
+            Ok(graph.unsealed(|| ordered.collect()))
         });
         S::pack(gradients.unwrap_or_else(|| vec![graph.poison(); sources.len()]))
     }
@@ -178,6 +191,7 @@ impl<'g> Backward<'g> {
         let zeros = sources.iter().map(|source| source.zeros(graph)).collect::<Result<Vec<_>>>()?;
         let seeded = self.outputs.iter().map(|&(output, seed)| {
             let seed = seed.unwrap_or_else(|| output.full_like(1.0));
+            graph.expect_unsealed(&[output, seed])?;
             output.expect_same_dtype(seed)?;
             let fits = seed.shape() == output.shape();
             ensure!(fits, Shape, "{seed:?} cannot be the gradient of {output:?}");

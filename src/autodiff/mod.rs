@@ -6,4 +6,4 @@ mod reverse;
 mod rules;
 
 pub use backward::{Backward, Source, Sources};
-pub(crate) use reverse::{depending_on, differentiate};
+pub(crate) use reverse::{Paths, differentiate};

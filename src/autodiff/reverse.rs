@@ -1,6 +1,6 @@
 //! The walk from outputs back to sources.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::Source;
 use super::accumulate::accumulate;
@@ -15,18 +15,14 @@ pub(crate) fn differentiate<'g>(
     sources: &[Source<'g>],
 ) -> Vec<Option<Tensor<'g>>> {
     let _span = tracing::debug_span!("differentiate", sources = sources.len()).entered();
-    let starts = source_nodes(graph, sources);
-    let mut walk = Walk {
-        graph,
-        active: depending_on(graph, starts.iter().flatten().copied()),
-        pending: HashMap::new(),
-        totals: HashMap::new(),
-    };
-    for &(output, seed) in outputs.iter().filter(|(output, _)| walk.active[output.id]) {
+    let Paths { active, starts } =
+        Paths::new(graph, outputs.iter().map(|(output, _)| output.id), sources);
+    let mut walk = Walk { graph, active, pending: BTreeMap::new(), totals: HashMap::new() };
+    for &(output, seed) in outputs.iter().filter(|(output, _)| walk.active.contains(&output.id)) {
         walk.pending.entry(output.id).or_default().push(seed);
     }
-    for id in (0..walk.active.len()).rev() {
-        if let Some(parts) = walk.pending.remove(&id).filter(|_| !graph.has_failed()) {
+    graph.unsealed(|| {
+        while let Some((id, parts)) = walk.pending.pop_last().filter(|_| !graph.has_failed()) {
             let node = graph.node(id);
             // The gradient's nodes belong to the op that they differentiate, and to its branch.
             let inherit = |context: &mut Context| {
@@ -37,41 +33,67 @@ pub(crate) fn differentiate<'g>(
                 walk.visit(id, &node, parts).map_err(|error| graph.fail(error)).ok()
             });
         }
-    }
-    starts.iter().map(|nodes| walk.gradient_of(nodes)).collect()
+        starts.iter().map(|nodes| walk.gradient_of(nodes)).collect()
+    })
 }
 
-/// The nodes that each source stands for.
-fn source_nodes(graph: &Graph, sources: &[Source<'_>]) -> Vec<Vec<NodeId>> {
-    let mut reads: HashMap<Variable, Vec<NodeId>> = HashMap::new();
-    for (id, node) in graph.nodes().iter().enumerate() {
-        if let Op::Read(variable) = node.op {
-            reads.entry(variable).or_default().push(id);
+/// Where a gradient could flow from some outputs to some sources.
+pub(crate) struct Paths {
+    /// The nodes on the way.
+    pub active: HashSet<NodeId>,
+    /// The nodes that each source stands for.
+    starts: Vec<Vec<NodeId>>,
+}
+
+impl Paths {
+    /// Looks no further than it must, so that many small gradients in a large graph stay cheap.
+    pub fn new(
+        graph: &Graph,
+        outputs: impl Iterator<Item = NodeId>,
+        sources: &[Source<'_>],
+    ) -> Self {
+        let nodes = graph.nodes();
+        let earliest = |source: &Source<'_>| match source {
+            Source::Variable(_) => 0,
+            Source::Tensor(tensor) => tensor.id,
+        };
+        let first = sources.iter().map(earliest).min().unwrap_or(NodeId::MAX);
+        let (mut behind, mut frontier) = (Vec::new(), outputs.collect::<BTreeSet<_>>());
+        while let Some(id) = frontier.pop_last().filter(|&id| id >= first) {
+            behind.push(id);
+            if carries_gradient(&nodes[id]) {
+                frontier.extend(&nodes[id].inputs);
+            }
         }
-    }
-    let nodes = |source: &Source<'_>| match source {
-        Source::Variable(variable) => reads.get(variable).cloned().unwrap_or_default(),
-        Source::Tensor(tensor) => vec![tensor.id],
-    };
-    sources.iter().map(nodes).collect()
-}
+        behind.reverse();
 
-/// Marks the nodes that a gradient could flow through on its way to `starts`.
-pub(crate) fn depending_on(graph: &Graph, starts: impl Iterator<Item = NodeId>) -> Vec<bool> {
-    let nodes = graph.nodes();
-    let mut active = vec![false; nodes.len()];
-    starts.for_each(|id| active[id] = true);
-    for (id, node) in nodes.iter().enumerate() {
-        active[id] |= carries_gradient(node) && node.inputs.iter().any(|&input| active[input]);
+        let mut reads: HashMap<Variable, Vec<NodeId>> = HashMap::new();
+        for &id in &behind {
+            if let Op::Read(variable) = nodes[id].op {
+                reads.entry(variable).or_default().push(id);
+            }
+        }
+        let stands_for = |source: &Source<'_>| match source {
+            Source::Variable(variable) => reads.get(variable).cloned().unwrap_or_default(),
+            Source::Tensor(tensor) => vec![tensor.id],
+        };
+        let starts: Vec<_> = sources.iter().map(stands_for).collect();
+        let mut active: HashSet<_> = starts.iter().flatten().copied().collect();
+        for id in behind {
+            let node = &nodes[id];
+            if carries_gradient(node) && node.inputs.iter().any(|input| active.contains(input)) {
+                active.insert(id);
+            }
+        }
+        Self { active, starts }
     }
-    active
 }
 
 struct Walk<'g> {
     graph: &'g Graph,
-    active: Vec<bool>,
+    active: HashSet<NodeId>,
     /// The cotangents that have arrived at each node. An empty list is a connected zero.
-    pending: HashMap<NodeId, Vec<Tensor<'g>>>,
+    pending: BTreeMap<NodeId, Vec<Tensor<'g>>>,
     totals: HashMap<NodeId, Option<Tensor<'g>>>,
 }
 
@@ -82,9 +104,13 @@ impl<'g> Walk<'g> {
         if let Op::CustomGradient(rule) = &node.op {
             return self.apply_rule(y, rule);
         }
+        let mut start = 0;
         for (position, &input) in node.inputs.iter().enumerate() {
-            if self.active[input] && carries_gradient(node) {
-                self.send(node, input, dy.and_then(|dy| cotangent(y, position, dy)));
+            if self.active.contains(&input) && carries_gradient(node) {
+                self.send(node, input, dy.and_then(|dy| cotangent(y, position, start, dy)));
+            }
+            if let Op::Concat { axis } = node.op {
+                start += self.graph.tensor(input).extent(axis);
             }
         }
         if node.op.is_call() && y.results().any(|result| self.total(result).is_some()) {
@@ -102,7 +128,7 @@ impl<'g> Walk<'g> {
     fn apply_rule(&mut self, tuple: Tensor<'g>, rule: &GradientRule) -> Result<()> {
         let (node, inputs) = (tuple.node(), tuple.inputs());
         let (arguments, computed) = inputs.split_at(rule.arguments);
-        if computed.iter().any(|result| self.active[result.id]) {
+        if computed.iter().any(|result| self.active.contains(&result.id)) {
             return Err(error!(
                 NotDifferentiable,
                 "a custom gradient would drop part of a gradient"
@@ -117,7 +143,7 @@ impl<'g> Walk<'g> {
             vec![None; arguments.len()]
         };
         for (position, (x, dx)) in arguments.iter().zip(gradients).enumerate() {
-            if !self.active[x.id] {
+            if !self.active.contains(&x.id) {
                 continue;
             }
             if let Some(dx) = dx {

@@ -8,6 +8,9 @@ use crate::graph::{ConvShape, Node, Op, Pooling, Tensor};
 use crate::ops::Keep;
 use crate::primitive::{Binary, ConvPass, Reduction, Unary, Window};
 
+/// Each tap that is padded back into place costs a pass over the whole axis, so more are scattered.
+const MAX_PADDED_TAPS: usize = 16;
+
 /// Whether a gradient passes through this node. One that passes may still be zero.
 pub(super) fn carries_gradient(node: &Node) -> bool {
     match node.op {
@@ -17,7 +20,14 @@ pub(super) fn carries_gradient(node: &Node) -> bool {
 }
 
 /// The cotangent of the float input at `position` of `y`, given `y`'s own, `dy`. `None` is zero.
-pub(super) fn cotangent<'g>(y: Tensor<'g>, position: usize, dy: Tensor<'g>) -> Option<Tensor<'g>> {
+///
+/// `start` is where that input begins, if `y` is a concatenation.
+pub(super) fn cotangent<'g>(
+    y: Tensor<'g>,
+    position: usize,
+    start: usize,
+    dy: Tensor<'g>,
+) -> Option<Tensor<'g>> {
     let node = y.node();
     let input = |position: usize| y.graph.tensor(node.inputs[position]);
     let (x, first) = (input(position), position == 0);
@@ -37,10 +47,7 @@ pub(super) fn cotangent<'g>(y: Tensor<'g>, position: usize, dy: Tensor<'g>) -> O
         }
         Op::Broadcast => dy.sum_to(&x.shape()),
         &Op::Slice { axis, start, step } => unslice(dy, axis, start, step, x.extent(axis)),
-        &Op::Concat { axis } => {
-            let start = (0..position).map(|earlier| input(earlier).extent(axis)).sum();
-            dy.sliced(axis, start, 1, x.extent(axis))
-        }
+        &Op::Concat { axis } => dy.sliced(axis, start, 1, x.extent(axis)),
         &Op::Unfold { axis, window } => fold(dy, axis, window)?,
 
         Op::Gather => dy.scattered(input(1), x.extent(input(1).rank() - 1)),
@@ -175,6 +182,12 @@ fn unslice(dy: Tensor<'_>, axis: usize, start: usize, step: isize, extent: usize
 /// Adds overlapping windows back into the axis that they came from.
 fn fold(dy: Tensor<'_>, axis: usize, window: Window) -> Option<Tensor<'_>> {
     let Window { input, taps, stride, dilation, .. } = window;
+    if taps > MAX_PADDED_TAPS {
+        let positions = dy.graph.arange(input).unfolded(0, window).flatten(0);
+        let values = dy.merge_axes(axis, axis + 2);
+        let leading: Vec<_> = values.shape().into_iter().take(axis + 1).collect();
+        return Some(values.scattered(positions.broadcast_to(leading), input));
+    }
     let tap = |k| unslice(dy.at(axis as isize + 1, k), axis, k * dilation, stride as isize, input);
     accumulate((0..taps).map(tap).collect())
 }

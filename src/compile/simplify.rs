@@ -129,6 +129,7 @@ impl Simplifier {
         let &x = inputs.first()?;
         let Node { op: inner, ty: x_ty, .. } = &self.nodes[x];
         let inner_input = || self.nodes[x].inputs[0];
+        let is_empty = |&input: &NodeId| self.nodes[input].ty.len() == 0;
         let number = |position: usize| self.fill(inputs[position]).map(Scalar::to_f64);
         Some(match (op, inner) {
             (Op::Reshape | Op::Broadcast | Op::Cast, _) if x_ty == ty => x,
@@ -149,6 +150,12 @@ impl Simplifier {
             (Op::Cast, Op::Cast) if x_ty.dtype == self.nodes[inner_input()].ty.dtype.widened() => {
                 self.add(Op::Cast, &[inner_input()], ty, site)
             }
+            (Op::Concat { .. }, _) if inputs.len() == 1 => x,
+            (Op::Concat { .. }, _) if inputs.iter().any(is_empty) => {
+                let parts: Vec<_> = inputs.iter().copied().filter(|part| !is_empty(part)).collect();
+                self.add(op.clone(), &parts, ty, site)
+            }
+            (&Op::Slice { start: 0, step: 1, .. }, _) if x_ty == ty => x,
             (Op::Unary(Unary::Neg), Op::Unary(Unary::Neg)) => inner_input(),
             (Op::Binary(Binary::Mul), _) if number(0) == Some(1.0) => inputs[1],
             (Op::Binary(Binary::Mul | Binary::Div | Binary::Pow), _) if number(1) == Some(1.0) => x,

@@ -1,13 +1,14 @@
 //! The graph under construction.
 
 use std::cell::{Cell, OnceCell, Ref, RefCell};
+use std::collections::HashSet;
 use std::panic::Location;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use super::{Node, NodeId, Op, Site, Tensor, Update, Variables};
 use crate::array::{Array, DType, Scalar, TensorType};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, error};
 use crate::primitive::Binary;
 
 /// The graph that a [`Program`](crate::Program)'s closure builds.
@@ -22,6 +23,8 @@ pub struct Graph {
     random_state: OnceCell<NodeId>,
     serial: Cell<usize>,
     notes: RefCell<Vec<String>>,
+    /// The nodes of the `cond` branches that have ended.
+    sealed: RefCell<HashSet<NodeId>>,
 }
 
 /// What each new node inherits.
@@ -34,6 +37,8 @@ pub(crate) struct Context {
     pub guard: Option<NodeId>,
     /// The example's position in the batch, inside a per-example closure.
     pub example: Option<NodeId>,
+    /// Whether the code that is building takes care of guards, and so may use sealed nodes.
+    pub unsealed: bool,
 }
 
 /// A finished graph.
@@ -67,7 +72,14 @@ impl Graph {
         body: impl for<'g> FnOnce(&'g Graph, &[Tensor<'g>]) -> Vec<Tensor<'g>>,
     ) -> Result<Trace> {
         let site = Site { op: "program", location, scope: None };
-        let context = Context { site, inside_op: false, after: None, guard: None, example: None };
+        let context = Context {
+            site,
+            inside_op: false,
+            after: None,
+            guard: None,
+            example: None,
+            unsealed: false,
+        };
         let graph = Self {
             variables,
             nodes: RefCell::default(),
@@ -76,11 +88,16 @@ impl Graph {
             random_state: OnceCell::new(),
             serial: Cell::new(0),
             notes: RefCell::default(),
+            sealed: RefCell::default(),
         };
         let _poison = graph.push(Op::Placeholder, &[], TensorType::new(DType::F32, POISON_SHAPE));
         let feed = |(i, ty): (usize, &TensorType)| graph.push(Op::Input(i), &[], ty.clone());
         let tensors: Vec<_> = inputs.iter().enumerate().map(feed).collect();
-        let outputs = body(&graph, &tensors).iter().map(|output| output.id).collect();
+        let outputs = body(&graph, &tensors);
+        graph.expect_unsealed(&outputs).map_err(|error| graph.fail(error)).ok();
+        let outputs = outputs.iter().map(|output| output.id).collect();
+        let (mut notes, mut seen) = (graph.notes.take(), HashSet::new());
+        notes.retain(|note| seen.insert(note.clone()));
         let epilogue = graph.advance_random_state();
         match graph.error.into_inner() {
             Some(error) => Err(error),
@@ -90,7 +107,7 @@ impl Graph {
                 inputs: inputs.to_vec(),
                 outputs,
                 epilogue,
-                notes: graph.notes.into_inner(),
+                notes,
             }),
         }
     }
@@ -110,7 +127,9 @@ impl Graph {
 
     /// Appends a node. The caller has checked that `ty` is what `op` gives for these inputs.
     pub(crate) fn push(&self, op: Op, inputs: &[Tensor<'_>], ty: TensorType) -> Tensor<'_> {
-        match ty.checked() {
+        // Waiting for something in a branch does not use its value.
+        let used = if op == Op::Group { &[] } else { inputs };
+        match self.expect_unsealed(used).and_then(|()| ty.checked()) {
             Ok(ty) if !self.has_failed() => {
                 let Context { site, after, guard, example, .. } = self.context();
                 let inputs = inputs.iter().map(|input| input.id).collect();
@@ -143,7 +162,14 @@ impl Graph {
         name: &'static str,
         build: impl FnOnce() -> Result<Tensor<'g>>,
     ) -> Tensor<'g> {
-        self.try_op(name, build).unwrap_or_else(|| self.poison())
+        let (start, nested) = (self.nodes().len(), self.context.borrow().inside_op);
+        // An op that has nothing to do for this shape still gives the user a new tensor, so that its
+        // gradient and its control edges are what they would be for any other shape.
+        let fresh = |result: Tensor<'g>| match nested || result.id >= start {
+            true => result,
+            false => result.apply(Op::Identity, result.shape()),
+        };
+        self.try_op(name, || build().map(fresh)).unwrap_or_else(|| self.poison())
     }
 
     /// As [`op`](Self::op), for any result. `None` means that the graph has failed.
@@ -189,6 +215,34 @@ impl Graph {
         result
     }
 
+    /// Ends the branch with this guard, which began when the graph had `start` nodes.
+    pub(crate) fn seal(&self, start: NodeId, guard: NodeId) {
+        let own = self.built_since(start).filter(|tensor| tensor.node().guard == Some(guard));
+        self.sealed.borrow_mut().extend(own.map(|tensor| tensor.id));
+    }
+
+    /// Lets `build` use the nodes of branches that have ended.
+    pub(crate) fn unsealed<T>(&self, build: impl FnOnce() -> T) -> T {
+        self.with(|context| context.unsealed = true, build)
+    }
+
+    /// Where its branch is not taken, a tensor has no gradient and may not have the right value.
+    pub(crate) fn expect_unsealed(&self, tensors: &[Tensor<'_>]) -> Result<()> {
+        let sealed = self.sealed.borrow();
+        if sealed.is_empty() || self.context.borrow().unsealed {
+            return Ok(());
+        }
+        match tensors.iter().find(|tensor| sealed.contains(&tensor.id)) {
+            Some(tensor) => Err(error!(
+                InvalidArgument,
+                "a {tensor:?} is used outside the branch of `cond` that built it"
+            )
+            .detail(format_args!("built at {}", tensor.node().site))
+            .help("return it from the branch, or build it before the `cond`")),
+            None => Ok(()),
+        }
+    }
+
     pub(crate) fn context(&self) -> Context {
         self.context.borrow().clone()
     }
@@ -225,16 +279,13 @@ impl Graph {
         (start..self.nodes().len()).map(|id| self.tensor(id))
     }
 
-    /// A number that this graph has not given out before.
+    /// Counts the random draws, so that each has a stream of its own.
     pub(crate) fn next_serial(&self) -> usize {
         self.serial.replace(self.serial.get() + 1)
     }
 
     pub(crate) fn note(&self, line: String) {
-        let mut notes = self.notes.borrow_mut();
-        if !notes.contains(&line) {
-            notes.push(line);
-        }
+        self.notes.borrow_mut().push(line);
     }
 
     /// The store's `[seed, step]`. A program that asks for it advances the step on each run.

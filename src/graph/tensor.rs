@@ -45,19 +45,23 @@ impl<'g> Tensor<'g> {
         self.node().ty.len()
     }
 
-    /// The extent of one axis; 1 after a mistake.
+    /// The extent of one axis; 1 if this tensor is the result of a mistake.
     #[track_caller]
     pub fn dim(self, axis: isize) -> usize {
-        self.graph.try_op("dim", || Ok(self.extent(self.axis(axis)?))).unwrap_or(1)
+        match self.axis(axis) {
+            Ok(axis) => self.extent(axis),
+            Err(error) => self.graph.try_op("dim", || Err(error)).unwrap_or(1),
+        }
     }
 
     /// The extents of a tensor that must have `N` axes: `let [batch, width] = x.dims();`.
     #[track_caller]
     pub fn dims<const N: usize>(self) -> [usize; N] {
-        let dims = || {
-            self.shape().try_into().map_err(|_| error!(Shape, "expected {N} axes, got {self:?}"))
-        };
-        self.graph.try_op("dims", dims).unwrap_or([1; N])
+        if let Ok(dims) = self.shape().try_into() {
+            return dims;
+        }
+        let error = error!(Shape, "expected {N} axes, got {self:?}");
+        self.graph.try_op("dims", || Err(error)).unwrap_or([1; N])
     }
 
     pub(crate) fn node(self) -> Rc<Node> {

@@ -9,7 +9,7 @@ impl Graph {
     ///
     /// Assigns, prints, host calls and index checks that are built in a branch happen only when it is
     /// taken, and the result waits for them. No gradient, not even NaN, comes from the other branch.
-    /// The arithmetic of both branches is always done.
+    /// The arithmetic of both branches is always done. Only its result may leave a branch.
     ///
     /// In a per-example closure each example takes its own branch. Its gradient is guarded likewise,
     /// but a further `grad` of the per-example results is not, and can be NaN.
@@ -30,7 +30,7 @@ impl Graph {
             let (b, second) = self.after(first.clone(), || self.branch(!predicate, if_false));
             a.expect_same_dtype(b)?;
             ensure!(a.shape() == b.shape(), Shape, "the branches give {a:?} and {b:?}");
-            Ok(predicate.select(a, b).after([first, second].concat()))
+            Ok(self.unsealed(|| predicate.select(a, b)).after([first, second].concat()))
         })
     }
 
@@ -43,6 +43,8 @@ impl Graph {
         let guard = self.context().guard.map_or(predicate, |outer| self.tensor(outer) & predicate);
         let start = self.nodes().len();
         let result = self.with(|context| context.guard = Some(guard.id), || self.call_back(build));
+        self.expect_unsealed(&[result]).map_err(|error| self.fail(error)).ok();
+        self.seal(start, guard.id);
         let stateful = self.built_since(start).filter(|tensor| {
             let node = tensor.node();
             // Nodes of one example, inside a `per_example` in this branch, are not part of the run.

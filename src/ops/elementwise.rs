@@ -186,10 +186,10 @@ impl<'g> Tensor<'g> {
     /// Floats round to nearest, and truncate to integers. Only a cast between floats has a gradient.
     #[track_caller]
     pub fn cast(self, dtype: DType) -> Self {
-        if dtype == self.dtype() {
-            return self;
-        }
-        self.op("cast", || elementwise(Op::Cast, dtype, &[self]))
+        self.op("cast", || match dtype == self.dtype() {
+            true => Ok(self),
+            false => elementwise(Op::Cast, dtype, &[self]),
+        })
     }
 
     /// Computes `build` of floats in at least 32 bits, and rounds once at the end.

@@ -53,7 +53,9 @@ impl Graph {
     /// Calls a Rust closure on copies of `inputs`, on the host, each time that the program runs.
     ///
     /// It must return arrays of the types and shapes in `outputs`. If it fails or panics, so does the
-    /// run, and no variable changes. In a per-example closure it is called once for each example.
+    /// run, and no variable changes. In a per-example closure it is called once for each example, or
+    /// once in all if none of its inputs depends on the example.
+    ///
     /// To give it a gradient, call it inside [`custom_gradient`](Self::custom_gradient).
     #[track_caller]
     pub fn host<'g, const N: usize, const M: usize>(
@@ -85,6 +87,11 @@ impl Graph {
     ) -> [Tensor<'g>; M] {
         let build = || {
             let Kernel { entry, source, grid, block, shared_bytes } = kernel;
+            ensure!(
+                M > 0,
+                InvalidArgument,
+                "`{entry}` needs an output for the program to wait for"
+            );
             let threads = block.iter().fold(1u32, |threads, &n| threads.saturating_mul(n));
             ensure!(
                 !grid.contains(&0) && (1..=1024).contains(&threads),

@@ -36,10 +36,13 @@ impl<'g> Tensor<'g> {
         Ok(shape.iter().map(|&extent| if extent == INFER { missing } else { extent }).collect())
     }
 
-    /// Merges `from` and all later axes into one.
+    /// Merges `from` and all later axes into one. A scalar becomes a vector.
     #[track_caller]
     pub fn flatten(self, from: isize) -> Self {
-        self.op("flatten", || Ok(self.merge_axes(self.axis(from)?, self.rank())))
+        self.op("flatten", || match (self.rank(), from) {
+            (0, 0 | -1) => Ok(self.reshape([1])),
+            (rank, _) => Ok(self.merge_axes(self.axis(from)?, rank)),
+        })
     }
 
     /// Inserts an axis of extent 1, which is `axis` in the result.
@@ -147,7 +150,10 @@ impl<'g> Tensor<'g> {
             let extent = self.extent(self.axis(axis)?);
             let even = N > 0 && extent.is_multiple_of(N);
             ensure!(even, Shape, "axis {axis} of {self:?} does not split into {N} equal parts");
-            Ok(std::array::from_fn(|i| self.slice(axis, i * extent / N..(i + 1) * extent / N)))
+            // Even a part that is the whole is a tensor of its own, with a gradient of its own.
+            let (axis, len) = (self.axis(axis)?, extent / N);
+            let part = |i| Op::Slice { axis, start: i * len, step: 1 };
+            Ok(std::array::from_fn(|i| self.apply(part(i), self.shape_with(axis, len))))
         };
         self.graph.try_op("chunks", split).unwrap_or([self.graph.poison(); N])
     }
@@ -243,7 +249,8 @@ impl Graph {
                 let agree = part.shape_with(axis, 0) == first.shape_with(axis, 0);
                 ensure!(agree, Shape, "cannot join {first:?} and {part:?} along axis {axis}");
             }
-            parts.retain(|part| part.extent(axis) > 0);
+            // Any other empty part stays, so that what it came from is still connected.
+            parts.retain(|part| part.extent(axis) > 0 || !matches!(part.node().op, Op::Fill(_)));
             let shape = first.shape_with(axis, parts.iter().map(|part| part.extent(axis)).sum());
             Ok(match parts[..] {
                 [] => first,

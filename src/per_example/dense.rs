@@ -53,17 +53,18 @@ impl<'g> Examples<'g> {
     /// Part of a batch is computed anew on each call, so that it need not be kept for the next.
     pub fn dense(&mut self, gradient: Tensor<'g>, range: Range<usize>) -> Tensor<'g> {
         let count = range.len();
-        let each = match count == self.vectorizer.batch {
+        let each = gradient.graph.unsealed(|| match count == self.vectorizer.batch {
             true => self.vectorizer.batched(gradient),
             false => self.part(gradient, range).batched(gradient),
-        };
+        });
         each.reshape([count, gradient.numel()]).widen()
     }
 
     /// A vectoriser that starts where `gradient`'s bulky nodes do, on a slice of the batch.
     fn part(&mut self, gradient: Tensor<'g>, range: Range<usize>) -> Vectorizer<'g> {
         let graph = gradient.graph;
-        let salt = graph.next_serial();
+        // No two parts that build anything start at the same node.
+        let salt = graph.nodes().len();
         let (mut seen, mut stack, mut known) = (BTreeSet::new(), vec![gradient.id], Vec::new());
         while let Some(id) = stack.pop() {
             let (tensor, node) = (graph.tensor(id), graph.node(id));
@@ -75,6 +76,8 @@ impl<'g> Examples<'g> {
                 continue;
             }
             let part = match self.vectorizer.map(tensor) {
+                // A call that is only waited for has no elements to slice.
+                mapped if node.op.is_tuple() => Mapped::Shared(mapped.tensor()),
                 Mapped::Batched(all) => {
                     let some = all.slice(0, range.clone());
                     Mapped::Batched(some.apply(Op::Recompute(salt), some.shape()))

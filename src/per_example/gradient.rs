@@ -7,7 +7,7 @@ use std::rc::Rc;
 use super::dense::Examples;
 use super::terms::{Factor, Term, Terms};
 use crate::array::DType;
-use crate::graph::{Graph, Tensor, Variable};
+use crate::graph::{Graph, NodeId, Tensor, Variable};
 
 /// How a parameter's per-example gradients are held while something is computed from them.
 /// The results agree to rounding.
@@ -29,6 +29,8 @@ pub(super) struct Gradient<'g> {
     pub one: Tensor<'g>,
     pub terms: Option<Terms<'g>>,
     pub examples: Rc<RefCell<Examples<'g>>>,
+    /// The predicate of the `cond` branch that the gradients were taken in.
+    pub guard: Option<NodeId>,
     pub preferred: Option<Form>,
     /// The squared norms and the form that gave them, once something has asked.
     pub squared_norms: OnceCell<(Tensor<'g>, Form)>,

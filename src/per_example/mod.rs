@@ -1,6 +1,7 @@
 //! Per-example gradients: the gradient graph of one example, vectorised, and kept in factors.
 
 mod batching;
+mod captures;
 mod dense;
 mod gradient;
 mod products;
@@ -149,6 +150,8 @@ impl<'g> PerExample<'g> {
 
     /// The sum of each example's gradient times `min(1, bound / norm)`, with the norm over all the
     /// parameters. An example whose norm is not finite adds nothing.
+    ///
+    /// A bound that is a tensor gives NaN if it is negative or NaN.
     #[track_caller]
     pub fn clipped_sum(&self, bound: impl Operand<'g>) -> Vec<Tensor<'g>> {
         self.clipped_sum_of(self.losses.full_like(1.0).eq(1.0), bound)
@@ -256,7 +259,10 @@ impl<'g> PerExample<'g> {
     /// Like any gradient, a result is ordered after the reads that the loss used.
     #[track_caller]
     fn one(&self, name: &'static str, build: impl FnOnce() -> Result<Tensor<'g>>) -> Tensor<'g> {
-        self.losses.op(name, || Ok(build()?.after([self.losses])))
+        self.losses.op(name, || {
+            self.losses.graph.expect_unsealed(&[self.losses])?;
+            Ok(build()?.after([self.losses]))
+        })
     }
 
     #[track_caller]
@@ -296,6 +302,9 @@ fn clipped<'g>(
             "a clipping bound must be positive, got {value}"
         );
     }
-    let weights = norms.gt(bound).select(bound / norms, 1.0);
+    let fits = bound.rank() == 0 || bound.shape() == [1] || bound.shape() == norms.shape();
+    ensure!(fits, Shape, "expected one bound, or one for each example, got {bound:?}");
+    // A bound that is only known at run time cannot be refused, but must not pass for no bound.
+    let weights = bound.ge(0.0).select(norms.gt(bound).select(bound / norms, 1.0), f64::NAN);
     Ok(gradient.weighted_sum(weights, Some(included & norms.is_finite())))
 }

@@ -8,7 +8,7 @@ use std::ops::Range;
 use super::dense::split;
 use super::gradient::{Form, Gradient, MEMORY_COST, total};
 use super::terms::{Factor, Term};
-use crate::graph::{ConvShape, Tensor};
+use crate::graph::{Context, ConvShape, Tensor};
 use crate::primitive::ConvPass;
 
 /// Every two dense chunks make a block of the Gram matrix, so chunks grow to keep the graph small.
@@ -17,7 +17,7 @@ const MAX_GRAM_CHUNKS: usize = 32;
 impl<'g> Gradient<'g> {
     /// `[B]`
     pub fn squared_norms(&self) -> (Tensor<'g>, Form) {
-        *self.squared_norms.get_or_init(|| {
+        let build = || {
             let factors = self.factors();
             let factored = factors.as_deref().map(|all| pair_cost(all) + self.patch_cost());
             let form = self.choose("norms", factored, self.dense_cost());
@@ -25,7 +25,10 @@ impl<'g> Gradient<'g> {
                 Some(factors) => (self.factored_norms(&factors), form),
                 None => (self.map_chunks(|dense| dense.square().sum_over(1)), form),
             }
-        })
+        };
+        // They are kept for later use, so must not belong to a branch that happens to ask first.
+        let outside = |context: &mut Context| context.guard = self.guard;
+        *self.squared_norms.get_or_init(|| self.graph().with(outside, build))
     }
 
     /// The cost of writing out a convolution's patches, which its factored form needs.

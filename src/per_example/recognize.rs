@@ -4,7 +4,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::terms::{Factor, Term, Terms};
 use super::vectorize::Vectorizer;
-use crate::graph::{NodeId, Op, Tensor};
+use crate::graph::{ConvShape, NodeId, Op, Tensor};
 use crate::primitive::{Binary, ConvPass, Reduction, Unary};
 
 /// A gradient that is reused as it is summed could otherwise double its terms at every addition.
@@ -18,7 +18,9 @@ pub(super) fn recognize<'g>(
     let graph = gradient.graph;
     let (mut spine, mut stack) = (BTreeSet::new(), vec![gradient]);
     let mut found: HashMap<NodeId, Terms<'g>> = HashMap::new();
+    let mut uses: HashMap<NodeId, usize> = HashMap::new();
     while let Some(tensor) = stack.pop() {
+        *uses.entry(tensor.id).or_default() += 1;
         if !vectorizer.map(tensor).is_batched() {
             let shared = (!tensor.is_zeros()).then(|| tensor.widen());
             found.insert(tensor.id, Terms { terms: Vec::new(), shared });
@@ -31,7 +33,15 @@ pub(super) fn recognize<'g>(
     }
     for id in spine {
         let (link, inputs) = Link::of(graph.tensor(id))?;
-        let parts = inputs.iter().map(|input| (*input, found[&input.id].clone())).collect();
+        // The last use takes the list, which a long sum would otherwise copy at every addition.
+        let terms_of = |input: Tensor<'g>| {
+            let left = uses.get_mut(&input.id)?;
+            *left -= 1;
+            let terms =
+                if *left == 0 { found.remove(&input.id) } else { found.get(&input.id).cloned() };
+            Some((input, terms?))
+        };
+        let parts = inputs.into_iter().map(terms_of).collect::<Option<_>>()?;
         let terms = link.apply(graph.tensor(id), parts)?;
         (terms.terms.len() <= MAX_TERMS).then(|| found.insert(id, terms))?;
     }
@@ -54,11 +64,13 @@ fn leaf(tensor: Tensor<'_>) -> Option<Term<'_>> {
         // A weight that was broadcast over a batch of matrices.
         Op::Reduce(Reduction::Sum, 0) => {
             let mut product = inputs[0];
-            while matches!(product.node().op, Op::Reshape | Op::Cast) {
+            while matches!(product.node().op, Op::Reshape | Op::Identity | Op::Cast)
+                && product.dtype().is_float()
+            {
                 product = product.inputs()[0];
             }
             let is_product = matches!(product.node().op, Op::MatMul { .. });
-            (is_product && matrices(product) == inputs[0].extent(0))
+            (is_product && matrices(product) == inputs[0].extent(0) && matrices(product) > 0)
                 .then(|| summed_products(product))
         }
         Op::ScatterAdd => {
@@ -140,8 +152,12 @@ impl<'g> Link<'g> {
                 Self::Difference if position == 1 => &Self::Negation,
                 link => link,
             };
-            for term in &terms {
-                sum.terms.push(link.pass(term, tensor, input, start)?);
+            if sum.terms.is_empty() && matches!(link, Self::Same | Self::Sum | Self::Difference) {
+                sum.terms = terms;
+            } else {
+                for term in &terms {
+                    sum.terms.push(link.pass(term, tensor, input, start)?);
+                }
             }
             if let Some(shared) = shared.map(|shared| link.pass_shared(shared, tensor, start)) {
                 sum.shared = Some(sum.shared.map_or(shared, |sum| sum + shared.cast(sum.dtype())));
@@ -216,7 +232,7 @@ fn uniform(mut tensor: Tensor<'_>) -> Option<Tensor<'_>> {
             fill @ Op::Fill(_) => {
                 return Some(tensor.graph.push(fill.clone(), &[], tensor.ty().scalar()));
             }
-            Op::Broadcast | Op::Reshape => tensor = tensor.inputs()[0],
+            Op::Broadcast | Op::Reshape | Op::Identity => tensor = tensor.inputs()[0],
             _ => return None,
         }
     }
@@ -235,27 +251,39 @@ fn rotation<'g>(order: &[usize], shape: &[usize]) -> Option<Link<'g>> {
         .then(|| Link::Transpose(shape[..first].iter().product()))
 }
 
-/// Joins outer products of one kind along their positions, so that a recurrence gives one term and
+/// Joins terms of one kind along their positions or images, so that a recurrence gives one term and
 /// not a cross term for every two steps.
 fn join_alike<'g>(terms: impl Iterator<Item = Term<'g>>) -> Vec<Term<'g>> {
-    let kind = |factor: Factor<'g>| (matches!(factor, Factor::Dense(_)), factor.width());
-    let (mut joined, mut alike) = (Vec::new(), Vec::<Vec<[Factor<'g>; 2]>>::new());
+    let mut kinds: Vec<Vec<Term<'g>>> = Vec::new();
     for term in terms {
-        let Term::Outer(left, right) = term else {
-            joined.push(term);
-            continue;
-        };
-        match alike.iter_mut().find(|list| list[0].map(kind) == [left, right].map(kind)) {
-            Some(list) => list.push([left, right]),
-            None => alike.push(vec![[left, right]]),
+        match kinds.iter_mut().find(|list| alike(&list[0], &term)) {
+            Some(list) => list.push(term),
+            None => kinds.push(vec![term]),
         }
     }
-    joined.extend(alike.iter().map(|list| {
-        let [left, right] = [0, 1].map(|side| {
-            let tensors = list.iter().map(|factors| factors[side].tensor());
-            list[0][side].map(|first| first.graph.concat(tensors, 0))
+    let join = |list: &Vec<Term<'g>>| {
+        let [first, second] = [0, 1].map(|side| {
+            let graph = list[0].tensors()[side].graph;
+            graph.concat(list.iter().map(|term| term.tensors()[side]), 0)
         });
-        Term::Outer(left, right)
-    }));
-    joined
+        match &list[0] {
+            Term::Outer(left, right) => Term::Outer(left.map(|_| first), right.map(|_| second)),
+            Term::Conv { shape, .. } => {
+                let shape = ConvShape { images: first.extent(0), ..shape.clone() };
+                Term::Conv { input: first, gradient: second, shape }
+            }
+        }
+    };
+    kinds.iter().map(join).collect()
+}
+
+fn alike<'g>(a: &Term<'g>, b: &Term<'g>) -> bool {
+    let kind = |factor: Factor<'g>| (matches!(factor, Factor::Dense(_)), factor.width());
+    match (a, b) {
+        (&Term::Outer(a, b), &Term::Outer(c, d)) => [a, b].map(kind) == [c, d].map(kind),
+        (Term::Conv { shape: a, .. }, Term::Conv { shape: b, .. }) => {
+            *a == ConvShape { images: a.images, ..b.clone() }
+        }
+        _ => false,
+    }
 }

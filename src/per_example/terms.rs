@@ -90,6 +90,13 @@ impl<'g> Factor<'g> {
 }
 
 impl<'g> Term<'g> {
+    pub fn tensors(&self) -> [Tensor<'g>; 2] {
+        match *self {
+            Self::Outer(left, right) => [left.tensor(), right.tensor()],
+            Self::Conv { input, gradient, .. } => [input, gradient],
+        }
+    }
+
     /// Changes every tensor.
     pub fn map(&self, mut change: impl FnMut(Tensor<'g>) -> Tensor<'g>) -> Self {
         match self {

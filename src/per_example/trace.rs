@@ -4,14 +4,15 @@ use std::cell::{OnceCell, RefCell};
 use std::collections::HashSet;
 use std::rc::Rc;
 
+use super::captures::check_captures;
 use super::dense::Examples;
 use super::gradient::Gradient;
 use super::recognize::recognize;
 use super::vectorize::{Mapped, Vectorizer};
 use crate::array::{DType, TensorType};
-use crate::autodiff::{Source, depending_on, differentiate};
+use crate::autodiff::{Paths, Source, differentiate};
 use crate::error::{Result, ensure, error};
-use crate::graph::{Graph, Op, Tensor, Variable, reachable};
+use crate::graph::{Graph, Op, Tensor, Variable};
 
 /// Returns the losses `[B]`, and each parameter's gradients.
 pub(super) fn trace<'g>(
@@ -45,6 +46,7 @@ pub(super) fn trace<'g>(
         let error = error!(Shape, "the loss of one example must be one number, got {loss:?}");
         return Err(error.help("end the closure with `.sum()` or `.mean()`"));
     }
+    graph.expect_unsealed(&[loss])?;
     check_captures(loss, batch, start)?;
 
     let forward: Vec<_> = graph.built_since(start).collect();
@@ -58,13 +60,22 @@ pub(super) fn trace<'g>(
     let known = example.into_iter().zip(stacked).chain([(position, positions)]);
     let mut vectorizer =
         Vectorizer::new(graph, size, known.map(|(one, all)| (one, Mapped::Batched(all))));
-    let losses = vectorizer.batched(loss).reshape([size]);
-    let examples = Rc::new(RefCell::new(Examples::new(vectorizer, &forward, &backward)));
+    let losses = graph.unsealed(|| vectorizer.batched(loss).reshape([size]));
+    let examples = graph.unsealed(|| Examples::new(vectorizer, &forward, &backward));
+    let (examples, guard) = (Rc::new(RefCell::new(examples)), graph.context().guard);
     let gradient = |((&variable, one), zeros): ((_, Option<Tensor<'g>>), _)| {
         let one = one.unwrap_or(zeros);
-        let terms = recognize(one, &mut examples.borrow_mut().vectorizer);
+        let terms = graph.unsealed(|| recognize(one, &mut examples.borrow_mut().vectorizer));
         let examples = Rc::clone(&examples);
-        Gradient { variable, one, terms, examples, preferred: None, squared_norms: OnceCell::new() }
+        Gradient {
+            variable,
+            one,
+            terms,
+            examples,
+            guard,
+            preferred: None,
+            squared_norms: OnceCell::new(),
+        }
     };
     if gradients.iter().all(Option::is_none) {
         return Err(error!(Unconnected, "an example's loss depends on none of the parameters")
@@ -97,46 +108,14 @@ fn check_parameters(graph: &Graph, parameters: &[Variable], batch: &[Tensor<'_>]
             "`{name}` is among the parameters twice"
         );
     }
-    let is_read =
-        |tensor: &Tensor<'_>| matches!(tensor.node().op, Op::Read(v) if chosen.contains(&v));
-    let reads: Vec<_> = graph.built_since(0).filter(is_read).map(|read| read.id).collect();
-    let active = depending_on(graph, reads.into_iter());
-    match batch.iter().find(|tensor| active[tensor.id]) {
+    let sources: Vec<_> = parameters.iter().map(|&parameter| parameter.into()).collect();
+    let paths = Paths::new(graph, batch.iter().map(|tensor| tensor.id), &sources);
+    match batch.iter().find(|tensor| paths.active.contains(&tensor.id)) {
         Some(tensor) => {
             Err(error!(InvalidArgument, "the batch's {tensor:?} was computed from a parameter")
                 .detail(format_args!("built at {}", tensor.node().site))
                 .help("compute it inside the closure, or apply `stop_gradient` to it"))
         }
-        None => Ok(()),
-    }
-}
-
-/// Refuses a loss that uses, from before `start`, anything that depends on the whole batch.
-fn check_captures(loss: Tensor<'_>, batch: &[Tensor<'_>], start: usize) -> Result<()> {
-    let nodes = loss.graph.nodes();
-    let behind_batch = reachable(&nodes, batch.iter().map(|tensor| tensor.id));
-    let mut whole_batch = vec![false; start];
-    for (id, node) in nodes[..start].iter().enumerate() {
-        let is_data = behind_batch[id]
-            && matches!(node.op, Op::Input(_))
-            && node.ty.shape.first() == Some(&batch[0].extent(0));
-        let inherits = node.op != Op::Group && node.inputs.iter().any(|&input| whole_batch[input]);
-        whole_batch[id] = is_data || inherits || batch.iter().any(|tensor| tensor.id == id);
-    }
-    let used = reachable(&nodes, [loss.id]);
-    let users = (start..nodes.len()).filter(|&id| used[id] && nodes[id].op != Op::Group);
-    let mut uses = users.flat_map(|id| nodes[id].inputs.iter().map(move |&input| (input, id)));
-    let is_whole = |&(input, _): &(usize, usize)| input < start && whole_batch[input];
-    match uses.find(is_whole).or(Some((loss.id, loss.id)).filter(is_whole)) {
-        Some((captured, user)) => Err(error!(
-            ExamplesInteract,
-            "an example's loss uses a {} that depends on the whole batch", nodes[captured].ty
-        )
-        .detail(format_args!("built at {}", nodes[captured].site))
-        .detail(format_args!("used  at {}", nodes[user].site))
-        .help(
-            "use only the closure's arguments; pass other per-example data as part of the batch",
-        )),
         None => Ok(()),
     }
 }

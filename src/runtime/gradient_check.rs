@@ -54,7 +54,7 @@ impl fmt::Display for GradientReport {
 /// and of each of `variables`. Those must be `f64`: see [`Options::parameter_dtype`](crate::Options::parameter_dtype).
 ///
 /// A result with several elements is reduced with fixed random weights. Random ops repeat their draws.
-/// `function` must not assign, and the store is left as it was.
+/// Whatever `function` assigns is undone after each evaluation, so the store is left as it was.
 #[track_caller]
 pub fn check_gradients(
     store: &mut Store,
@@ -80,11 +80,10 @@ pub fn check_gradients(
         vec![terms.sum(), terms.abs().sum()]
     });
 
-    let mut bench = Bench {
-        random: store.get(store.variables.random_state())?,
-        store,
-        inputs: inputs.to_vec(),
-    };
+    let written = gradient.written(store, inputs)?.into_iter();
+    let saved =
+        written.map(|variable| Ok((variable, store.get(variable)?))).collect::<Result<_>>()?;
+    let mut bench = Bench { store, inputs: inputs.to_vec(), saved };
     let mut worst: Option<GradientReport> = None;
     for (&subject, gradient) in subjects.iter().zip(bench.run(&mut gradient)?) {
         let (source, original) = bench.look_up(subject)?;
@@ -129,7 +128,8 @@ enum Subject {
 struct Bench<'a> {
     store: &'a mut Store,
     inputs: Vec<Array>,
-    random: Array,
+    /// The values of the variables that a run changes.
+    saved: Vec<(Variable, Array)>,
 }
 
 impl Bench<'_> {
@@ -154,8 +154,9 @@ impl Bench<'_> {
 
     fn run(&mut self, program: &mut Program<'_, Vec<Array>>) -> Result<Vec<Array>> {
         let results = program.run(self.store, &self.inputs)?;
-        let random_state = self.store.variables.random_state();
-        self.store.backend.write_variable(random_state.index, self.random.bytes())?;
+        for (variable, value) in &self.saved {
+            self.store.backend.write_variable(variable.index, value.bytes())?;
+        }
         Ok(results)
     }
 }

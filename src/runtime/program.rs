@@ -1,5 +1,6 @@
 //! A closure that builds a graph, and the plans that it has been compiled to.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::panic::Location;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use crate::array::{Array, TensorType};
 use crate::backend::{Executable, Outcome};
 use crate::compile::{Checks, compile};
 use crate::error::{Result, error};
-use crate::graph::{Graph, Tensor, Trace};
+use crate::graph::{Graph, Op, Tensor, Trace, Variable};
 
 /// How many plans a program keeps. The least recently used one makes room.
 const CACHED_PLANS: usize = 32;
@@ -87,6 +88,20 @@ impl<Outputs> Program<'_, Outputs> {
     /// Its order is not checked, so this also shows a graph that does not compile.
     pub fn to_dot(&mut self, store: &Store, inputs: impl Inputs) -> Result<String> {
         Ok(dot::render(&self.trace(store, &inputs.feeds())?))
+    }
+
+    /// The variables that a run on these inputs assigns to, the random state among them.
+    pub(super) fn written(
+        &mut self,
+        store: &Store,
+        inputs: impl Inputs,
+    ) -> Result<BTreeSet<Variable>> {
+        let trace = self.trace(store, &inputs.feeds())?;
+        let targets = trace.nodes.iter().filter_map(|node| match node.op {
+            Op::Assign(variable, _) => Some(variable),
+            _ => None,
+        });
+        Ok(targets.collect())
     }
 
     fn run_feeds(&mut self, store: &mut Store, feeds: &[Feed<'_>]) -> Result<Vec<Array>> {

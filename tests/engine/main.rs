@@ -11,8 +11,10 @@ mod checkpoints;
 #[cfg(feature = "cli")]
 mod command;
 mod compiler;
+mod corners;
 mod counts;
 mod data;
+mod degenerate;
 mod errors;
 mod examples;
 mod extremes;

@@ -1,0 +1,112 @@
+//! Ops on scalars and on axes of extent 0 and 1. Each must be refused, or give per-example quantities
+//! that agree with a loop over examples. None may panic.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use pergrad::{
+    AttentionMask, Backward, DType, Device, Form, Graph, Keep, Program, Result, Sliding, Store,
+    Tensor,
+};
+
+use crate::common::{difference, random};
+
+/// Takes one example, without its batch axis, and a parameter of the same shape.
+type Model = for<'g> fn(&'g Graph, Tensor<'g>, Tensor<'g>) -> Tensor<'g>;
+
+const MODELS: &[Model] = &[
+    |_, x, w| x.matmul(w),
+    |_, x, w| x.matmul(w.t()) + w.square().sum(),
+    |_, x, w| w.t().matmul(x).matmul(w.t()),
+    |_, x, w| x.unsqueeze(0).matmul(w.unsqueeze(0).t()),
+    |g, x, w| g.stack([x, x * x], 0).matmul(w.t()),
+    |_, x, w| x.slice(-1, ..x.dim(-1) / 2).matmul(w.slice(-1, ..x.dim(-1) / 2).t()),
+    |_, x, w| x.matmul(w.slice(0, w.dim(0) / 2..).t()),
+    |_, x, w| w.take(0, x.gt(9.0).cast(DType::I64)).sum() * x.sum(),
+    |_, x, w| w.gather(-1, x.gt(9.0).cast(DType::I32)) * x,
+    |_, x, w| x.scatter_add(0, x.gt(9.0).cast(DType::U8), w * x),
+    |_, x, w| (x * w).softmax(-1) + (x * w).log_softmax(0),
+    |_, x, w| (x * w).cross_entropy(x.sum_over(-1).gt(9.0).cast(DType::I64)),
+    |_, x, w| (x * w).layer_norm(0.1).rms_norm(0.1).group_norm(1, 0.1),
+    |_, x, w| (x * w).prod_over(0) + (x * w).cumsum(-1).flip(0).sum_over(0),
+    |_, x, w| (x * w).max_over(Keep(-1)) + (x * w).norm() + (x * w).exp().sum().log1p(),
+    |_, x, w| (x * w).windows(-1, 1, 2).pad(0, 1, 0, 0.5).slice_by(0, .., 2),
+    |_, x, w| (x * w).windows(0, 2, 1),
+    |_, x, w| x.conv(w, &Sliding::new().padding(1)),
+    |_, x, w| x.conv(w, &Sliding::new()) + (x * x).conv(w, &Sliding::new()).square(),
+    |_, x, w| x.transpose(0, 1).conv_transpose(w, &Sliding::new().stride(2)),
+    |_, x, w| (x * w).max_pool(1, &Sliding::new()).avg_pool(2, &Sliding::new().padding(1)),
+    |_, x, w| x.attention(w, w, AttentionMask::causal().allow(x.sum().gt(0.0))),
+    |_, x, w| (x * w).eigh()[0],
+    |g, x, w| g.cond(x.sum().gt(0.0), || x.matmul(w.t()), || w.matmul(x.t()).exp()),
+    |_, x, w| Backward::of(x.matmul(w.t()).tanh()).zeros_if_unconnected().grad(x),
+];
+
+const SHAPES: &[&[usize]] = &[
+    &[],
+    &[0],
+    &[1],
+    &[0, 2],
+    &[2, 0],
+    &[1, 1],
+    &[2, 1],
+    &[1, 2],
+    &[2, 2],
+    &[0, 2, 2],
+    &[2, 0, 2],
+    &[2, 2, 0],
+    &[1, 1, 1],
+    &[2, 2, 2],
+];
+
+fn compare(model: Model, shape: &[usize], batch: usize) -> Result<()> {
+    let mut store = Store::new(Device::Cpu)?;
+    let w = store.variable("w", random(shape, 1).cast(DType::F64))?;
+    let x = random(&[&[batch], shape].concat(), 2).cast(DType::F64);
+    let alone =
+        Program::new(|g, []| [model(g, g.zeros(DType::F64, shape), g.read(w))]).plan(&store, ());
+    if alone.is_err() {
+        return Ok(());
+    }
+    let mut program = Program::dynamic(|g, x| {
+        let loss = |one| model(g, Tensor::squeeze(one, 0), g.read(w)).sin().sum();
+        let len = shape.iter().product();
+        let gradient = |e| Backward::of(loss(x[0].slice(0, e..=e))).zeros_if_unconnected().grad(w);
+        let rows = (0..batch).map(|e| gradient(e).reshape([1, len]));
+        let all = g.concat(rows.chain([g.zeros(DType::F64, [0, len])]), 0);
+        let each =
+            |form| g.per_example([w], [x[0]], |[one]| loss(one)).prefer(form).chunk_elements(1);
+        let (factored, dense) = (each(Form::Factored), each(Form::Dense));
+        let mut pairs = vec![factored.project(3, 0), dense.project(3, 0)];
+        for each in [factored, dense] {
+            pairs.extend([each.dense(w).reshape([batch, len]), all]);
+            pairs.extend([each.norms(), all.norm_over(1)]);
+            pairs.extend([each.gram(), all.matmul(all.t())]);
+            pairs.extend([each.dot(&[g.read(w)]), all.matmul(g.read(w).reshape([len]))]);
+            pairs.extend([each.clipped_sum(1e9)[0], all.sum_over(0).reshape(shape)]);
+            pairs.extend([each.second_moment()[0], all.square().mean_over(0).reshape(shape)]);
+        }
+        // Differences are relative, so nothing is left near zero.
+        pairs.into_iter().map(|result| result + 1.0).collect()
+    });
+    for (index, pair) in program.run(&mut store, x)?.chunks(2).enumerate() {
+        assert_eq!(difference(&pair[0], &pair[1], 1e-6), None, "quantity {index}");
+    }
+    Ok(())
+}
+
+#[test]
+fn degenerate_shapes_are_exact_or_refused() {
+    let mut failures = Vec::new();
+    for (index, &model) in MODELS.iter().enumerate() {
+        for (shape, batch) in SHAPES.iter().flat_map(|shape| [0, 1, 3].map(|batch| (shape, batch)))
+        {
+            let problem = match catch_unwind(AssertUnwindSafe(|| compare(model, shape, batch))) {
+                Ok(Ok(())) => continue,
+                Ok(Err(error)) => error.to_string(),
+                Err(_) => "panicked".to_owned(),
+            };
+            failures.push(format!("model {index} on {batch} of {shape:?}: {problem}"));
+        }
+    }
+    assert!(failures.is_empty(), "{}", failures.join("\n"));
+}
