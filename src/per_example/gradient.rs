@@ -32,8 +32,17 @@ pub(super) struct Gradient<'g> {
     /// The predicate of the `cond` branch that the gradients were taken in.
     pub guard: Option<NodeId>,
     pub preferred: Option<Form>,
-    /// The squared norms and the form that gave them, once something has asked.
-    pub squared_norms: OnceCell<(Tensor<'g>, Form)>,
+    /// Set once something has asked.
+    pub norms: OnceCell<Norms<'g>>,
+}
+
+/// The squared norms of one parameter's gradients: `[B]`.
+#[derive(Clone, Copy)]
+pub(super) struct Norms<'g> {
+    pub squared: Tensor<'g>,
+    /// `squared` and all that rounding could have hidden where parts cancel: what clipping goes by.
+    pub ceiling: Tensor<'g>,
+    pub form: Form,
 }
 
 impl<'g> Gradient<'g> {

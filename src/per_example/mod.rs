@@ -84,7 +84,7 @@ impl<'g> PerExample<'g> {
     pub fn prefer(mut self, form: Form) -> Self {
         for gradient in &mut self.gradients {
             gradient.preferred = Some(form);
-            gradient.squared_norms.take();
+            gradient.norms.take();
         }
         self
     }
@@ -127,13 +127,13 @@ impl<'g> PerExample<'g> {
     /// The square of [`norms`](Self::norms).
     #[track_caller]
     pub fn squared_norms(&self) -> Tensor<'g> {
-        self.one("squared_norms", || Ok(self.over_parameters(|_, each| each.squared_norms().0)))
+        self.one("squared_norms", || Ok(self.over_parameters(|_, each| each.norms().squared)))
     }
 
     /// The norm of each example's gradient for each parameter: `[B]` each.
     #[track_caller]
     pub fn parameter_norms(&self) -> Vec<Tensor<'g>> {
-        self.each("parameter_norms", |_, each| Ok(each.squared_norms().0.guarded_sqrt()))
+        self.each("parameter_norms", |_, each| Ok(each.norms().squared.guarded_sqrt()))
     }
 
     /// The sum over examples: the ordinary gradient of the summed loss.
@@ -151,7 +151,8 @@ impl<'g> PerExample<'g> {
     /// The sum of each example's gradient times `min(1, bound / norm)`, with the norm over all the
     /// parameters. An example whose norm is not finite adds nothing.
     ///
-    /// A bound that is a tensor gives NaN if it is negative or NaN.
+    /// Where an example's positions nearly cancel, it is clipped by the most that its norm could be
+    /// before rounding. A bound that is a tensor gives NaN if it is negative or NaN.
     #[track_caller]
     pub fn clipped_sum(&self, bound: impl Operand<'g>) -> Vec<Tensor<'g>> {
         self.clipped_sum_of(self.losses.full_like(1.0).eq(1.0), bound)
@@ -161,17 +162,17 @@ impl<'g> PerExample<'g> {
     /// The others can be padding of any value.
     #[track_caller]
     pub fn clipped_sum_of(&self, included: Tensor<'g>, bound: impl Operand<'g>) -> Vec<Tensor<'g>> {
-        let norms = self.norms();
+        let norms = self.ceilings("clipped_sum");
         self.each("clipped_sum", |_, each| clipped(each, norms, bound, self.per_example(included)?))
     }
 
     /// As [`clipped_sum`](Self::clipped_sum), with each parameter's gradient clipped to a bound of its own.
     #[track_caller]
     pub fn clipped_sum_per_parameter(&self, bounds: &[impl Operand<'g>]) -> Vec<Tensor<'g>> {
-        let (finite, norms) = (self.norms().is_finite(), self.parameter_norms());
+        let finite = self.ceilings("clipped_sum_per_parameter").is_finite();
         self.each("clipped_sum_per_parameter", |index, each| {
             self.one_each(bounds.len(), "bounds")?;
-            clipped(each, norms[index], bounds[index], finite)
+            clipped(each, each.norms().ceiling.guarded_sqrt(), bounds[index], finite)
         })
     }
 
@@ -228,6 +229,12 @@ impl<'g> PerExample<'g> {
 
     fn batch(&self) -> usize {
         self.losses.extent(0)
+    }
+
+    /// The norms that clipping goes by.
+    #[track_caller]
+    fn ceilings(&self, name: &'static str) -> Tensor<'g> {
+        self.one(name, || Ok(self.over_parameters(|_, each| each.norms().ceiling).guarded_sqrt()))
     }
 
     fn gradient(&self, parameter: Variable) -> Result<&Gradient<'g>> {

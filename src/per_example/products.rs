@@ -6,8 +6,9 @@ use std::cmp::Ordering;
 use std::ops::Range;
 
 use super::dense::split;
-use super::gradient::{Form, Gradient, MEMORY_COST, total};
+use super::gradient::{Form, Gradient, MEMORY_COST, Norms, total};
 use super::terms::{Factor, Term};
+use crate::array::DType;
 use crate::graph::{Context, ConvShape, Tensor};
 use crate::primitive::ConvPass;
 
@@ -15,20 +16,22 @@ use crate::primitive::ConvPass;
 const MAX_GRAM_CHUNKS: usize = 32;
 
 impl<'g> Gradient<'g> {
-    /// `[B]`
-    pub fn squared_norms(&self) -> (Tensor<'g>, Form) {
+    pub fn norms(&self) -> Norms<'g> {
         let build = || {
             let factors = self.factors();
             let factored = factors.as_deref().map(|all| pair_cost(all) + self.patch_cost());
             let form = self.choose("norms", factored, self.dense_cost());
             match factors.filter(|_| form == Form::Factored) {
-                Some(factors) => (self.factored_norms(&factors), form),
-                None => (self.map_chunks(|dense| dense.square().sum_over(1)), form),
+                Some(factors) => self.factored_norms(&factors),
+                None => {
+                    let squared = self.map_chunks(|dense| dense.square().sum_over(1));
+                    Norms { squared, ceiling: squared, form }
+                }
             }
         };
         // They are kept for later use, so must not belong to a branch that happens to ask first.
         let outside = |context: &mut Context| context.guard = self.guard;
-        *self.squared_norms.get_or_init(|| self.graph().with(outside, build))
+        *self.norms.get_or_init(|| self.graph().with(outside, build))
     }
 
     /// The cost of writing out a convolution's patches, which its factored form needs.
@@ -42,8 +45,8 @@ impl<'g> Gradient<'g> {
         MEMORY_COST * self.terms.iter().flat_map(|terms| &terms.terms).map(patches).sum::<usize>()
     }
 
-    fn factored_norms(&self, factors: &[[Factor<'g>; 2]]) -> Tensor<'g> {
-        let longest = factors.iter().map(|[left, _]| left.positions()).max().unwrap_or(0);
+    fn factored_norms(&self, factors: &[[Factor<'g>; 2]]) -> Norms<'g> {
+        let positions = || factors.iter().map(|[left, _]| left.positions());
         let some = |range: Range<usize>| {
             let own =
                 |sides: [Factor<'g>; 2]| sides.map(|side| side.map(|x| x.slice(0, range.clone())));
@@ -52,15 +55,30 @@ impl<'g> Gradient<'g> {
                 let product = self.position_products(own(factors[i]), own(factors[j]));
                 product.sum_over([1, 2]) * if i == j { 1.0 } else { 2.0 }
             });
-            total(products).unwrap_or(self.zeros([range.len()]))
+            let sizes = factors.iter().map(|&sides| {
+                let [left, right] = own(sides).map(|side| side.squared_lengths(self.dtype()));
+                (left * right).sqrt().sum_over(1)
+            });
+            let zeros = self.zeros([range.len()]);
+            (total(products).unwrap_or(zeros), total(sizes).unwrap_or(zeros))
         };
+        let longest = positions().max().unwrap_or(0);
         let ranges = split(self.batch(), self.chunk_elements() / longest.pow(2).max(1));
-        let mut norms = self.graph().concat(ranges.into_iter().map(some), 0);
+        let (squares, sizes): (Vec<_>, Vec<_>) = ranges.into_iter().map(some).unzip();
+        // `size` is the norm that there would be if nothing cancelled.
+        let [mut squared, mut size] = [squares, sizes].map(|parts| self.graph().concat(parts, 0));
         if let Some(shared) = self.shared() {
-            norms = norms + 2.0 * self.terms_dot(shared) + shared.square().sum();
+            squared = squared + 2.0 * self.terms_dot(shared) + shared.square().sum();
+            size = size + shared.square().sum().sqrt();
         }
         // Cancellation can leave a sum of products just below zero.
-        norms.maximum(0.0)
+        let squared = squared.maximum(0.0);
+        let epsilon = if self.dtype() == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
+        let ceiling = match positions().sum::<usize>() + usize::from(self.shared().is_some()) {
+            0 | 1 => squared,
+            _ => squared + ((2.0 * epsilon).sqrt() * size.stop_gradient()).square(),
+        };
+        Norms { squared, ceiling, form: Form::Factored }
     }
 
     /// `[B, T, T']`

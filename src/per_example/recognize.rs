@@ -23,10 +23,10 @@ pub(super) fn recognize<'g>(
         *uses.entry(tensor.id).or_default() += 1;
         if !vectorizer.map(tensor).is_batched() {
             let shared = (!tensor.is_zeros()).then(|| tensor.widen());
-            found.insert(tensor.id, Terms { terms: Vec::new(), shared });
+            found.insert(tensor.id, Terms { shared, ..Terms::default() });
         } else if let Some(term) = leaf(tensor) {
             let terms = vec![term.map_values(Tensor::widen)];
-            found.insert(tensor.id, Terms { terms, shared: None });
+            found.insert(tensor.id, Terms { terms, ..Terms::default() });
         } else if spine.insert(tensor.id) {
             stack.extend(Link::of(tensor)?.1);
         }
@@ -46,7 +46,7 @@ pub(super) fn recognize<'g>(
         (terms.terms.len() <= MAX_TERMS).then(|| found.insert(id, terms))?;
     }
 
-    let Terms { terms, shared } = found.remove(&gradient.id)?;
+    let Terms { terms, shared, .. } = found.remove(&gradient.id)?;
     let dtype = gradient.dtype().widened();
     let shared = match shared.map(|shared| vectorizer.map(shared.cast(dtype))) {
         Some(shared) if shared.is_batched() => return None,
@@ -54,7 +54,8 @@ pub(super) fn recognize<'g>(
     };
     let terms = terms.iter().map(|term| term.map_values(|values| values.cast(dtype)));
     let batched = |term: &Term<'g>| term.map(|tensor| vectorizer.batched(tensor));
-    Some(Terms { terms: join_alike(terms).iter().map(batched).collect(), shared })
+    let rounded = uses.keys().any(|&id| graph.tensor(id).dtype().size() == 2);
+    Some(Terms { terms: join_alike(terms).iter().map(batched).collect(), shared, rounded })
 }
 
 fn leaf(tensor: Tensor<'_>) -> Option<Term<'_>> {
@@ -147,7 +148,7 @@ impl<'g> Link<'g> {
     /// The terms of `tensor`, given each input and its terms.
     fn apply(&self, tensor: Tensor<'g>, parts: Vec<(Tensor<'g>, Terms<'g>)>) -> Option<Terms<'g>> {
         let (mut sum, mut start) = (Terms::default(), 0);
-        for (position, (input, Terms { terms, shared })) in parts.into_iter().enumerate() {
+        for (position, (input, Terms { terms, shared, .. })) in parts.into_iter().enumerate() {
             let link = match self {
                 Self::Difference if position == 1 => &Self::Negation,
                 link => link,

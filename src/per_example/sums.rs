@@ -1,7 +1,7 @@
 //! Sums over the examples, in the parameter's shape.
 
 use super::gradient::{Form, Gradient, total};
-use super::terms::{Factor, Term};
+use super::terms::{Factor, Term, Terms};
 use crate::graph::{ConvShape, Tensor};
 use crate::primitive::ConvPass;
 
@@ -11,11 +11,14 @@ impl<'g> Gradient<'g> {
     pub fn weighted_sum(&self, weights: Tensor<'g>, keep: Option<Tensor<'g>>) -> Tensor<'g> {
         let weights = weights.cast(self.dtype());
         let weights = keep.map_or(weights, |keep| keep.select(weights, 0.0));
+        let measured_dense = self.norms.get().is_some_and(|norms| norms.form == Form::Dense);
         // Dense gradients that the norms needed anyway, and that are small enough to keep, are free.
-        let at_hand =
-            matches!(self.squared_norms.get(), Some((_, Form::Dense))) && self.ranges().len() == 1;
+        let at_hand = measured_dense && self.ranges().len() == 1;
         let dense = if at_hand { self.one.numel() } else { self.dense_cost() };
-        let form = self.choose("sum", self.terms.as_ref().map(|_| self.product_cost()), dense);
+        // A clipped sum must add up what was measured, and in 16 bits the two forms can be far apart.
+        let usable = |terms: &&Terms<'g>| !(keep.is_some() && measured_dense && terms.rounded);
+        let factored = self.terms.as_ref().filter(usable).map(|_| self.product_cost());
+        let form = self.choose("sum", factored, dense);
 
         let Some(terms) = self.terms.as_ref().filter(|_| form == Form::Factored) else {
             return self.sum_chunks(|dense, range| {

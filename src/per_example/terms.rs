@@ -28,6 +28,8 @@ pub(super) struct Terms<'g> {
     pub terms: Vec<Term<'g>>,
     /// The part that is the same for every example, as from weight decay.
     pub shared: Option<Tensor<'g>>,
+    /// Whether the dense gradient is rounded to 16 bits on the way, which the terms never are.
+    pub rounded: bool,
 }
 
 impl<'g> Factor<'g> {
@@ -76,6 +78,16 @@ impl<'g> Factor<'g> {
                 a.gathered(b.unsqueeze(1).broadcast_to([a.extent(0), a.extent(1), b.extent(1)]))
             }
             (Self::OneHot(..), Self::Dense(_)) => other.gram(self, dtype).t(),
+        }
+    }
+
+    /// The diagonal of its own [`gram`](Self::gram), which is at hand whenever this is: `[B, T]`.
+    pub fn squared_lengths(self, dtype: DType) -> Tensor<'g> {
+        match self {
+            Self::Dense(_) => {
+                self.gram(self, dtype).flatten(1).slice_by(1, .., self.positions() + 1)
+            }
+            Self::OneHot(indices, _) => indices.graph.ones(dtype, indices.shape()),
         }
     }
 

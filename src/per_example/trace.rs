@@ -67,15 +67,7 @@ pub(super) fn trace<'g>(
         let one = one.unwrap_or(zeros);
         let terms = graph.unsealed(|| recognize(one, &mut examples.borrow_mut().vectorizer));
         let examples = Rc::clone(&examples);
-        Gradient {
-            variable,
-            one,
-            terms,
-            examples,
-            guard,
-            preferred: None,
-            squared_norms: OnceCell::new(),
-        }
+        Gradient { variable, one, terms, examples, guard, preferred: None, norms: OnceCell::new() }
     };
     if gradients.iter().all(Option::is_none) {
         return Err(error!(Unconnected, "an example's loss depends on none of the parameters")

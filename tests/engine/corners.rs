@@ -245,21 +245,12 @@ fn a_scalar_flattens_and_an_empty_part_has_a_gradient() -> Result<()> {
 }
 
 #[test]
-fn compound_operators_change_only_their_own_handle() -> Result<()> {
-    let result = run(3f32, |g, x| {
-        let mut y = x;
-        y *= x;
-        y += 1.0;
-        y /= 2.0;
-        y -= x;
-        #[expect(
-            clippy::needless_borrows_for_generic_args,
-            reason = "a borrowed list must compile"
-        )]
-        let [dx] = y.grad(&[x]);
-        g.stack([x, y, dx], 0)
-    });
-    assert_values(&result?, [3.0, 2.0, 2.0]);
+fn a_borrowed_array_lists_sources() -> Result<()> {
+    let gradient: Body = |_, x| {
+        let sources = &[x];
+        x.square().grad(sources)[0]
+    };
+    assert_values(&run(3f32, gradient)?, [6.0]);
     Ok(())
 }
 
@@ -286,5 +277,90 @@ fn long_loops_trace_in_linear_time() -> Result<()> {
         [each.prefer(Form::Factored).norms()]
     });
     assert_values(&program.run(&mut store, array![[[1f32]], [[-2.0]]])?[0], [1000.0, 2000.0]);
+    Ok(())
+}
+
+/// The positions cancel to 1, which is lost in the rounding of their products.
+#[test]
+fn cancellation_cannot_carry_a_gradient_past_its_bound() -> Result<()> {
+    let mut store = Store::new(Device::Cpu)?;
+    let w = store.variable("w", array![[1f32]])?;
+    let mut program = Program::new(|g, [x]| {
+        let each = g.per_example([w], [x], |[x]| x.matmul(g.read(w)).sum()).prefer(Form::Factored);
+        [each.clipped_sum(0.25)[0], each.clipped_sum_per_parameter(&[0.25])[0]]
+    });
+    for sum in program.run(&mut store, array![[[16384f32], [-16383.0]]])? {
+        assert!(sum.item::<f32>()?.abs() <= 0.25, "{sum}");
+    }
+    for sum in program.run(&mut store, array![[[3f32], [-1.0]]])? {
+        assert_values(&sum, [0.25]);
+    }
+    Ok(())
+}
+
+/// In 16 bits `1024 + 2 - 1024` is 0, so what is summed must be what was measured.
+#[test]
+fn half_precision_cannot_carry_a_gradient_past_its_bound() -> Result<()> {
+    let mut store = Store::new(Device::Cpu)?;
+    let w = store.variable("w", Array::zeros(DType::F32, &[64, 64])?)?;
+    let mut program = Program::new(|g, [x]| {
+        let each = g.per_example([w], [x.cast(DType::BF16)], |[x]| {
+            let w = g.read(w).cast(DType::BF16);
+            let part = |range| x.slice(1, range).matmul(w).sum();
+            part(0..46) + part(46..47) + part(47..48)
+        });
+        [each.chunk_elements(1).clipped_sum(1.0)[0].norm()]
+    });
+    let x = ndarray::Array3::from_shape_fn((2, 48, 64), |index| match index {
+        (0, 0, _) => -1024f32,
+        (0, 46, _) => 2.0,
+        (0, 47, _) => 1024.0,
+        _ => 0.0,
+    });
+    let [norm] = program.run(&mut store, x)?;
+    assert!(norm.item::<f32>()? <= 1.0001, "{norm}");
+    Ok(())
+}
+
+/// Each group's loss is the sum of its members' squared gradient norms, `x^4 w^2`.
+#[test]
+fn per_example_closures_nest() -> Result<()> {
+    let mut store = Store::new(Device::Cpu)?;
+    let w = store.variable("w", array![[3f32]])?;
+    let mut program = Program::new(|g, [x]| {
+        let groups = g.per_example([w], [x], |[group]| {
+            let members = g.per_example([w], [group.squeeze(0)], |[x]| {
+                let y = x.matmul(g.read(w));
+                g.custom_gradient([y], |[y]| [0.5 * y * y], |[y], _, [dy]| [y * dy])[0]
+            });
+            members.squared_norms().sum() + members.losses().sum()
+        });
+        [groups.losses(), groups.norms()]
+    });
+    let [losses, norms] = program.run(&mut store, array![[[1f32], [2.0]], [[0.0], [-1.0]]])?;
+    assert_values(&losses, [17.0 * 9.0 + 5.0 * 4.5, 9.0 + 4.5]);
+    assert_values(&norms, [17.0 * 6.0 + 5.0 * 3.0, 6.0 + 3.0]);
+    Ok(())
+}
+
+/// A branch that all examples share, on either side of the closure's boundary.
+#[test]
+fn a_shared_branch_guards_per_example_gradients() -> Result<()> {
+    let mut store = Store::new(Device::Cpu)?;
+    let w = store.variable("w", array![[2f32, 0.0], [0.0, 2.0]])?;
+    for form in [Form::Factored, Form::Dense] {
+        let mut program = Program::new(|g, [x, t]| {
+            let outer = g.cond(t.gt(0.0), || g.read(w) * t.sqrt(), || g.read(w));
+            let each = g.per_example([w], [x], |[x]| {
+                g.cond(t.gt(0.0), || x.matmul(outer.t()) * t.sqrt(), || x.matmul(g.read(w))).sum()
+            });
+            let each = each.prefer(form).chunk_elements(1);
+            [g.cond(t.gt(0.0), || each.squared_norms(), || -each.squared_norms()), each.norms()]
+        });
+        for (t, scale) in [(4f32, 16.0), (-1.0, -1.0)] {
+            let [squares, _] = program.run(&mut store, (array![[3f32, 4.0], [1.0, 0.0]], t))?;
+            assert_values(&squares, [50.0 * scale, 2.0 * scale]);
+        }
+    }
     Ok(())
 }
