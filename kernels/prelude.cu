@@ -92,6 +92,22 @@ template <class T, int N> union Vector {
             if (mask.any()) UNROLLED(j, N) if (mask.has(j)) elements[j] = from[j];
         }
     }
+
+    // The same from any address in a row, by way of the two aligned vectors that it straddles.
+    template <class Mask> DEVICE void read_unaligned(const T* from, Mask mask) {
+        const int skew = (u64)from / sizeof(T) % N;
+        Vector low, high;
+        low.read(from - skew, Mask{mask.first - skew, mask.columns});
+        high.read(from - skew + N, Mask{mask.first - skew + N, skew ? mask.columns : 0});
+        T both[2 * N];
+        UNROLLED(j, N) both[j] = low.elements[j], both[N + j] = high.elements[j];
+        // Registers cannot be indexed, so the elements move by each power of two in turn.
+#pragma unroll
+        for (int step = N / 2; step > 0; step /= 2) {
+            if (skew & step) UNROLLED(j, N + step - 1) both[j] = both[j + step];
+        }
+        UNROLLED(j, N) elements[j] = both[j];
+    }
 };
 
 template <class W, int N, class T> DEVICE void store_vector(T* to, const W (&values)[N]) {
@@ -133,6 +149,64 @@ DEVICE void store(T* to, const W (&values)[N], Mask mask) {
         UNROLLED(j, N) if (mask.has(j)) to[j] = narrow<T>(values[j]);
     }
 }
+
+// ---- Tiles: up to RUNS runs of up to LENGTH elements, copied by a block to shared memory ----
+//
+// Runs may start anywhere. Each keeps its alignment in the copy, so that all its whole sectors move
+// as vectors, and no sector is read twice.
+template <class T, int THREADS, int RUNS, int LENGTH> struct Tile {
+    static constexpr int WIDTH = sizeof(uint4) / sizeof(T), SECTOR = 2 * WIDTH;
+    // The threads that copy one run.
+    static constexpr int TEAM = RUNS == 1 ? THREADS : WARP, TEAMS = THREADS / TEAM;
+    static constexpr int ROUNDS = (RUNS + TEAMS - 1) / TEAMS;
+    static constexpr int VECTORS = (LENGTH / WIDTH + TEAM - 1) / TEAM;
+
+    // This thread's share of a run: every TEAMth vector, and perhaps one element of an end.
+    struct Share {
+        int cell, first, limit, loose;
+        bool has_loose;
+        uint4 vectors[VECTORS];
+        T element;
+    } shares[ROUNDS];
+    T* cells;
+    int pitch;
+
+    DEVICE void fetch(uint4* memory, const T* from, int runs, int length, i64 stride) {
+        cells = (T*)memory + (u64)from / sizeof(T) % WIDTH;
+        pitch = LENGTH + (stride & (WIDTH - 1));
+        const int member = threadIdx.x % TEAM;
+        UNROLLED(round, ROUNDS) {
+            const int run = round * TEAMS + (TEAMS > 1 ? threadIdx.x / TEAM : 0);
+            const T* start = from + run * stride;
+            const int count = run < runs ? length : 0;
+            const int head = min(count, (int)(-((u64)start / sizeof(T)) % SECTOR));
+            Share& share = shares[round];
+            share.cell = run * pitch;
+            share.first = head + member * WIDTH;
+            share.limit = count - ((count - head) & (SECTOR - 1));
+            share.loose = member < SECTOR ? member : share.limit + member - SECTOR;
+            share.has_loose = share.loose < (member < SECTOR ? head : count);
+            UNROLLED(i, VECTORS) {
+                const int at = share.first + i * TEAM * WIDTH;
+                if (at < share.limit) share.vectors[i] = *(const uint4*)(start + at);
+            }
+            if (share.has_loose) share.element = start[share.loose];
+        }
+    }
+
+    DEVICE void place() {
+        UNROLLED(round, ROUNDS) {
+            const Share& share = shares[round];
+            UNROLLED(i, VECTORS) {
+                const int at = share.first + i * TEAM * WIDTH;
+                if (at < share.limit) *(uint4*)(cells + share.cell + at) = share.vectors[i];
+            }
+            if (share.has_loose) cells[share.cell + share.loose] = share.element;
+        }
+    }
+
+    DEVICE T at(int run, int element) const { return cells[run * pitch + element]; }
+};
 
 // ---- Scalar functions, as `Unary::apply` and `Binary::apply` define them ----
 
@@ -261,7 +335,7 @@ template <class Op, int THREADS, class W> DEVICE W reduce_block(W x) {
     return x;
 }
 
-// ---- Sums of f(x - shift), for a shift that is not known until the row has been read ----
+// ---- Sums of weight * f(x - shift), for a shift that is not known until the row has been read ----
 //
 // Each is kept relative to an estimate of the shift, and corrected by `relative_to` at the end.
 
@@ -276,13 +350,14 @@ template <class W> struct SumOfExponentials {
 
     DEVICE W relative_to(W shift) const { return sum * exp(peak - shift); }
 
-    template <int N, class Mask> DEVICE void include(const W (&x)[N], Mask mask) {
+    template <int N, class Mask>
+    DEVICE void include(const W (&x)[N], const W (&weights)[N], Mask mask) {
         W terms[N], higher = peak;
         UNROLLED(j, N) terms[j] = mask.has(j) ? x[j] : empty().peak;
         UNROLLED(j, N) higher = fmax(higher, terms[j]);
         const W shift = finite(higher);
         W total = relative_to(shift);
-        UNROLLED(j, N) total += exp(terms[j] - shift);
+        UNROLLED(j, N) total += mask.has(j) ? weights[j] * exp(terms[j] - shift) : (W)0;
         *this = {higher, total};
     }
 
@@ -292,30 +367,72 @@ template <class W> struct SumOfExponentials {
     }
 };
 
-// For a variance, which so comes in the same pass as its mean, and with no cancellation.
-template <class W> struct SumOfSquares {
-    W count, mean, sum;
-
-    static DEVICE SumOfSquares empty() { return {0, 0, 0}; }
-
-    DEVICE W relative_to(W shift) const { return sum + count * (mean - shift) * (mean - shift); }
+// The mean of the elements so far. Sums that are taken about it suffer no cancellation.
+template <class W> struct RunningMean {
+    W count, mean;
 
     // At least one lane must be inside.
-    template <int N, class Mask> DEVICE void include(const W (&x)[N], Mask mask) {
+    template <int N, class Mask> DEVICE RunningMean with(const W (&x)[N], Mask mask) const {
         W more = count, excess = 0;
         UNROLLED(j, N) if (mask.has(j)) {
             more += 1;
             excess += x[j] - mean;
         }
-        const W moved = mean + excess / more;
-        W total = relative_to(moved);
-        UNROLLED(j, N) if (mask.has(j)) total += (x[j] - moved) * (x[j] - moved);
-        *this = {more, moved, total};
+        return {more, mean + excess / more};
+    }
+
+    template <int THREADS> DEVICE RunningMean over_block() const {
+        const W all = reduce_block<Sum, THREADS>(count);
+        return {all, reduce_block<Sum, THREADS>(mean * (count / fmax(all, (W)1)))};
+    }
+};
+
+// For a variance, which so comes in the same pass as its mean. Every weight must be 1.
+template <class W> struct SumOfSquares {
+    RunningMean<W> center;
+    W sum;
+
+    static DEVICE SumOfSquares empty() { return {}; }
+
+    DEVICE W relative_to(W shift) const {
+        return sum + center.count * (center.mean - shift) * (center.mean - shift);
+    }
+
+    template <int N, class Mask> DEVICE void include(const W (&x)[N], const W (&)[N], Mask mask) {
+        const auto moved = center.with(x, mask);
+        W total = relative_to(moved.mean);
+        UNROLLED(j, N) if (mask.has(j)) total += (x[j] - moved.mean) * (x[j] - moved.mean);
+        *this = {moved, total};
     }
 
     template <int THREADS> DEVICE SumOfSquares over_block() const {
-        const W all = reduce_block<Sum, THREADS>(count);
-        const W center = reduce_block<Sum, THREADS>(mean * (count / fmax(all, (W)1)));
-        return {all, center, reduce_block<Sum, THREADS>(relative_to(center))};
+        const auto all = center.template over_block<THREADS>();
+        return {all, reduce_block<Sum, THREADS>(relative_to(all.mean))};
+    }
+};
+
+// For a covariance, as in the backward pass of layer norm.
+template <class W> struct SumOfDeviations {
+    RunningMean<W> center;
+    W weight, sum;
+
+    static DEVICE SumOfDeviations empty() { return {}; }
+
+    DEVICE W relative_to(W shift) const { return sum + weight * (center.mean - shift); }
+
+    template <int N, class Mask>
+    DEVICE void include(const W (&x)[N], const W (&weights)[N], Mask mask) {
+        const auto moved = center.with(x, mask);
+        *this = {moved, weight, relative_to(moved.mean)};
+        UNROLLED(j, N) if (mask.has(j)) {
+            weight += weights[j];
+            sum += weights[j] * (x[j] - moved.mean);
+        }
+    }
+
+    template <int THREADS> DEVICE SumOfDeviations over_block() const {
+        const auto all = center.template over_block<THREADS>();
+        const W total = reduce_block<Sum, THREADS>(relative_to(all.mean));
+        return {all, reduce_block<Sum, THREADS>(weight), total};
     }
 };

@@ -6,25 +6,13 @@ use pergrad_sim_counters::Counters;
 use crate::traffic::{self, Counts, Moved, Traffic};
 use crate::workload::{TASKS, WORKLOADS, Workload};
 
-/// The cases that miss a target: the most bytes, and the least use of sectors, that each may have.
-const EXCEPTIONS: &[(&str, f64, f64)] = &[
-    ("transpose, f32[9000, 12]", 1.1, 0.8),
-    ("transpose, f32[1500, 333]", 1.1, 0.8),
-    ("softmax, f32[1500, 333]", 1.1, 0.89),
-    ("layer norm backward, f32[1500, 333]", 1.1, 0.8),
-    ("cross-entropy, f32[1500, 333]", 1.1, 0.89),
-    ("cross-entropy and gradient, f32[1500, 333]", 1.1, 0.89),
-    ("transpose, f32[24, 32003]", 1.1, 0.8),
-    ("softmax backward, f32[24, 32003]", 1.21, 0.9),
-    ("layer norm backward, f32[24, 32003]", 1.38, 0.9),
-];
-
 #[test]
 #[ignore = "needs the simulator: run scripts/test"]
 fn memory_bound_programs_move_little_more_than_they_must() -> Result<()> {
     let (counters, mut misses) = (Counters::open().unwrap(), Vec::new());
     let matrices = [
         ([9_000, 12], DType::F32),
+        ([9_000, 17], DType::BF16),
         ([1_500, 333], DType::F32),
         ([1_024, 1_024], DType::BF16),
         ([256, 8_192], DType::F32),
@@ -35,9 +23,7 @@ fn memory_bound_programs_move_little_more_than_they_must() -> Result<()> {
             let Traffic { name, least_bytes, counts } = traffic;
             let Counts { cached: Moved { bytes, sector_use }, raw, bank_conflicts, .. } = counts;
             let excess = bytes as f64 / least_bytes as f64;
-            let exception = EXCEPTIONS.iter().find(|(case, ..)| *case == name);
-            let &(_, most, least_use) = exception.unwrap_or(&("", 1.1, 0.9));
-            if excess > most || sector_use < least_use {
+            if excess > 1.1 || sector_use < 0.9 {
                 misses.push(format!(
                     "{name}: {excess:.3} times the least bytes, {sector_use:.3} of sectors \
                      ({} bytes and {:.3} with no cache), {bank_conflicts} conflicts",

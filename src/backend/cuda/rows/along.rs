@@ -6,12 +6,14 @@ use super::Size;
 use super::body::Body;
 use super::code::emit;
 use super::column_sinks::ColumnSinks;
-use super::expression::literal;
-use super::flow::{Online, Pass, RowReduction};
+use super::expression::{binary, literal};
+use super::flow::{Pass, RowReduction};
+use super::online::Online;
 use super::schedule::{Schedule, Walk};
 use super::signature::Signature;
+use super::tiles::Placement;
 use crate::array::DType;
-use crate::backend::cuda::lower::{Grid, Lowering};
+use crate::backend::cuda::lower::{Grid, Lowering, WARP};
 use crate::backend::cuda::source::c_type;
 use crate::error::Result;
 use crate::plan::{Region, RowProgram, Sink, ValueId};
@@ -27,7 +29,7 @@ pub(super) fn lower(
     schedule: &Schedule,
 ) -> Result<()> {
     let size = Size::of(program);
-    let Schedule { walk, flow, vectors, lanes, slots, threads } = schedule;
+    let Schedule { walk, flow, vectors, lanes, slots, threads, .. } = schedule;
     let depth = threads / lanes;
     let columns =
         ColumnSinks::new(lowering, program, size.groups, size.rows / (MIN_ROUNDS * depth));
@@ -82,6 +84,12 @@ impl Kernel<'_> {
         let Schedule { walk, flow, .. } = self.schedule;
         let is_split = matches!(walk, Walk::Split(_));
         let blocks = self.open_row(last_stage);
+        let placement = Placement {
+            origin: "const Index row = first, column = 0;",
+            inside: ["min((Index)DEPTH, rows - first)", "columns"],
+            wanted: ["threadIdx.x / LANES", "column"],
+        };
+        self.body.copy_tiles(&self.schedule.tiles, &placement);
         for (stage, pass) in flow.passes.iter().enumerate().take(last_stage + 1) {
             flow.outer(stage).for_each(|id| self.define_outer(id));
             if is_split && stage < last_stage {
@@ -108,7 +116,7 @@ impl Kernel<'_> {
 
     /// Defines `row`, `live` and `shift`, and returns the number of blocks.
     fn open_row(&mut self, stage: usize) -> usize {
-        let Schedule { walk, flow, vectors, lanes, slots, threads } = self.schedule;
+        let Schedule { walk, flow, vectors, lanes, slots, threads, .. } = self.schedule;
         let size = Size::of(self.body.program);
         self.body.signature.counts(&[("columns", size.columns)]);
         emit!(self.body, "const int lane = threadIdx.x % LANES;");
@@ -139,7 +147,7 @@ impl Kernel<'_> {
                 self.body.signature.counts(&[("rows", size.rows)]);
                 emit!(
                     self.body,
-                    "const Index row = (Index)blockIdx.x * DEPTH + threadIdx.x / LANES;
+                    "const Index first = (Index)blockIdx.x * DEPTH, row = first + threadIdx.x / LANES;
                      const bool live = row < rows;"
                 );
                 size.rows.div_ceil(threads / lanes)
@@ -207,12 +215,10 @@ impl Kernel<'_> {
 
     fn close_rows(&mut self) {
         let (columns, schedule) = (self.columns, self.schedule);
-        emit!(
-            self.body,
-            "if (LANES > WARP) __syncthreads();
-             }}
-             const bool live = true;"
-        );
+        if schedule.lanes > WARP || !schedule.tiles.is_empty() {
+            emit!(self.body, "__syncthreads();");
+        }
+        emit!(self.body, "}}\nconst bool live = true;");
         let header = self.slot_header();
         self.each_chunk(false, |body| {
             body.each_slot(&header, |body| {
@@ -272,7 +278,11 @@ impl Kernel<'_> {
                     match body.program.sinks[index] {
                         Sink::Element(ref access, value) => body.store(access, value),
                         Sink::Columns(_, kind, value) => {
-                            body.accumulate(&column_total(schedule, index), kind, value);
+                            body.accumulate(
+                                &column_total(schedule, index),
+                                kind,
+                                &body.name(value),
+                            );
                         }
                         Sink::Row(..) => {}
                     }
@@ -310,10 +320,14 @@ impl Kernel<'_> {
             None => format!("running{id}"),
             Some(online) => format!("running{id}.relative_to({})", self.body.name(online.shift)),
         };
+        let mut result = format!("reduce_row<{kind:?}, LANES>({running}, warps{id})");
+        if let Some((op, scale)) = reduction.scale {
+            result = binary(op, &result, &self.body.name(scale));
+        }
         emit!(
             self.body,
             "__shared__ {c_type} warps{id}[THREADS / WARP];
-             const {c_type} v{id} = reduce_row<{kind:?}, LANES>({running}, warps{id});"
+             const {c_type} v{id} = {result};"
         );
     }
 
@@ -349,13 +363,22 @@ impl Kernel<'_> {
 }
 
 fn accumulate(body: &mut Body, reduction: &RowReduction) {
-    let &RowReduction { result, kind, operand, online } = reduction;
-    if online.is_some() {
-        body.open_lanes(body.c_type(operand), &body.name(operand));
-        emit!(body, "running{}.include(lanes, mask);\n}}", result.0);
-    } else {
-        body.accumulate(&format!("running{}", result.0), kind, operand);
+    let &RowReduction { result, kind, operand, ref weights, online, .. } = reduction;
+    let weight = weights.iter().map(|&id| body.name(id)).reduce(|a, b| format!("{a} * {b}"));
+    let running = format!("running{}", result.0);
+    if online.is_none() {
+        let factor = weight.map(|weight| weight + " * ").unwrap_or_default();
+        return body.accumulate(&running, kind, &(factor + &body.name(operand)));
     }
+    let (c_type, weight) = (body.c_type(operand), weight.unwrap_or("1".into()));
+    body.open_lanes(c_type, &body.name(operand));
+    emit!(
+        body,
+        "{c_type} weights[WIDTH];
+         UNROLLED(j, WIDTH) weights[j] = {weight};
+         {running}.include(lanes, weights, mask);
+         }}"
+    );
 }
 
 /// The running result of a column sink, at slot `k` and lane `j`.

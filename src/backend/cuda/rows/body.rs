@@ -47,8 +47,12 @@ impl<'a> Body<'a> {
     }
 
     pub fn define_outer(&mut self, id: ValueId) {
-        let expression = self.expression(id);
+        let expression = self.copy_or_expression(id);
         emit!(self, "const {} v{} = {expression};", self.c_type(id), id.0);
+    }
+
+    fn copy_or_expression(&mut self, id: ValueId) -> String {
+        self.copies.get(&id).cloned().unwrap_or_else(|| self.expression(id))
     }
 
     /// Computes `values` for one chunk, and runs `finish` at the end of each slot.
@@ -78,13 +82,12 @@ impl<'a> Body<'a> {
             let is_read =
                 matches!(instruction(id), Instruction::Load(_) | Instruction::Gather { .. });
             let is_needed_early = for_indices.contains(&id);
-            if let Some(address) = self.declare_vector(id) {
-                early.push((Scope::Slot, format!("packed{}[k].read({address}, mask);", id.0)));
+            if let Some(read) = self.declare_vector(id) {
+                early.push((Scope::Slot, read));
                 let unpack = format!("v{0}[k][j] = widen(packed{0}[k].elements[j]);", id.0);
                 if is_needed_early { &mut early } else { &mut late }.push((Scope::Lane, unpack));
             } else {
-                let expression =
-                    self.copies.get(&id).cloned().unwrap_or_else(|| self.expression(id));
+                let expression = self.copy_or_expression(id);
                 let statement =
                     (self.flow.scopes[id.0], format!("{} = {expression};", self.name(id)));
                 if is_read || is_needed_early { &mut early } else { &mut late }.push(statement);
@@ -121,24 +124,27 @@ impl<'a> Body<'a> {
         }
     }
 
-    /// If a value can be read as whole vectors, declares them and returns their address.
+    /// If a value can be read as whole vectors, declares them and returns the statement to read one.
     fn declare_vector(&mut self, id: ValueId) -> Option<String> {
-        let (access, address) = match self.program.values[id.0].instruction {
-            Instruction::Load(ref access) if !self.copies.contains_key(&id) => {
-                (access, self.address(access)?)
+        let (access, method, address) = match self.program.values[id.0].instruction {
+            Instruction::Load(_) if self.copies.contains_key(&id) => return None,
+            Instruction::Load(ref access) if self.vectors.straddle(&access.position) => {
+                let position = self.position(&access.position, Scope::Slot);
+                (access, "read_unaligned", format!("{} + {position}", self.pointer(access)))
             }
+            Instruction::Load(ref access) => (access, "read", self.address(access)?),
             Instruction::Gather { ref table, index, stride, extent }
                 if self.flow.scopes[index.0] != Scope::Lane
                     && stride % self.vectors.width as isize == 0 =>
             {
                 let address = self.address(table)?;
-                (table, format!("{address} + {}", self.gather_step(index, stride, extent)))
+                (table, "read", format!("{address} + {}", self.gather_step(index, stride, extent)))
             }
             _ => return None,
         };
         let stored = c_type(self.lowering.dtype(access.buffer));
         emit!(self, "Vector<{stored}, WIDTH> packed{}[SLOTS];", id.0);
-        Some(address)
+        Some(format!("packed{}[k].{method}({address}, mask);", id.0))
     }
 
     fn address(&mut self, access: &Access) -> Option<String> {
@@ -187,8 +193,7 @@ impl<'a> Body<'a> {
     }
 
     /// Folds each lane of a value into `total`.
-    pub fn accumulate(&mut self, total: &str, kind: Reduction, value: ValueId) {
-        let value = self.name(value);
+    pub fn accumulate(&mut self, total: &str, kind: Reduction, value: &str) {
         emit!(
             self,
             "UNROLLED(j, WIDTH) if (mask.has(j)) {total} = {kind:?}::of({total}, {value});"

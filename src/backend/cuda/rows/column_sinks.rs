@@ -7,9 +7,10 @@
 use super::body::Body;
 use super::code::emit;
 use super::expression::literal;
+use super::tiles::SECTOR_BYTES;
 use super::{Size, access, dense_strides, is_stream, load, point_accesses};
 use crate::array::DType;
-use crate::backend::cuda::lower::Lowering;
+use crate::backend::cuda::lower::{Lowering, WARP};
 use crate::backend::cuda::source::c_type;
 use crate::error::Result;
 use crate::plan::{Access, Region, RowProgram, Sink, ValueId};
@@ -27,7 +28,7 @@ pub(super) struct ColumnSink<'a> {
     pub dtype: DType,
     access: &'a Access,
     kind: Reduction,
-    /// `[groups, parts, columns]`, unless there is one part.
+    /// `[groups, parts, pitch]`, unless there is one part.
     partials: Option<Region>,
 }
 
@@ -45,9 +46,10 @@ impl ColumnSink<'_> {
             None => body.store_lanes(self.access),
             Some(partials) => {
                 let pointer = body.signature.pointer(self.dtype, partials);
+                body.signature.counts(&[("pitch", pitch(body.program))]);
                 emit!(
                     body,
-                    "store({pointer} + (group * parts + part) * columns + column, lanes, mask);"
+                    "store({pointer} + (group * parts + part) * pitch + column, lanes, mask);"
                 );
             }
         }
@@ -89,7 +91,7 @@ impl<'a> ColumnSinks<'a> {
         if parts > 1 {
             for sink in &mut sinks {
                 sink.partials =
-                    Some(lowering.scratch(sink.dtype, size.groups * parts * size.columns));
+                    Some(lowering.scratch(sink.dtype, size.groups * parts * pitch(program)));
             }
         }
         Self { program, sinks, parts }
@@ -105,15 +107,21 @@ impl<'a> ColumnSinks<'a> {
             values: Vec::new(),
             sinks: Vec::new(),
         };
+        let outer = dense_strides(&[&groups[..], &[self.parts, pitch(self.program)]].concat());
+        let strides = [&outer[..=groups.len()], &dense_strides(columns)].concat();
         for sink in &self.sinks {
             let Some(partials) = sink.partials else { continue };
             let mut result = sink.access.clone();
             result.position.strides.splice(groups.len()..groups.len() + rows.len(), [0]);
             combining.sinks.push(Sink::Columns(result, sink.kind, ValueId(combining.values.len())));
-            combining
-                .values
-                .push(load(lowering, access(partials, dense_strides(&combining.extents()))));
+            combining.values.push(load(lowering, access(partials, strides.clone())));
         }
         if combining.sinks.is_empty() { Ok(()) } else { super::lower(lowering, &combining) }
     }
+}
+
+/// The distance between parts. Each starts on a sector, unless that would be mostly padding.
+fn pitch(program: &RowProgram) -> usize {
+    let columns = Size::of(program).columns;
+    if columns < WARP { columns } else { columns.next_multiple_of(SECTOR_BYTES / size_of::<f32>()) }
 }

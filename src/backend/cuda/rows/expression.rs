@@ -147,7 +147,7 @@ fn unary(op: Unary) -> &'static str {
     }
 }
 
-fn binary(op: Binary, a: &str, b: &str) -> String {
+pub(super) fn binary(op: Binary, a: &str, b: &str) -> String {
     let call = |function| format!("{function}({a}, {b})");
     match op {
         Binary::Add => call("add"),

@@ -1,8 +1,9 @@
 //! When, and how often, each value of a program is computed.
 
+use super::online::{self, Online};
 use super::vectors::Vectors;
 use crate::plan::{Affine, Instruction, RowProgram, Sink, ValueId};
-use crate::primitive::{Binary, Reduction, Unary};
+use crate::primitive::{Binary, Reduction};
 
 /// The innermost loop of a kernel in which a value changes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -14,26 +15,25 @@ pub(super) enum Scope {
     Lane,
 }
 
-/// A reduction along rows.
-#[derive(Clone, Copy, Debug)]
+/// A reduction along rows. Only [`online::hasten`] sets the last three fields.
+#[derive(Clone, Debug)]
 pub(super) struct RowReduction {
     pub result: ValueId,
     pub kind: Reduction,
     pub operand: ValueId,
-    /// Set when this is `sum(f(operand - shift))`, taken before `shift` is known.
+    /// Each term is multiplied by these.
+    pub weights: Vec<ValueId>,
+    /// The finished sum is multiplied or divided by this.
+    pub scale: Option<(Binary, ValueId)>,
+    /// Set when the terms are `f(operand - shift)`, summed before `shift` is known.
     pub online: Option<Online>,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Online {
-    /// The prelude's type for the running sum, which says what `f` is.
-    pub accumulator: &'static str,
-    pub shift: ValueId,
-}
-
-impl Online {
-    /// The most numbers in an accumulator.
-    pub const MAX_FIELDS: usize = 3;
+impl RowReduction {
+    /// What is needed at each point.
+    pub fn inputs(&self) -> impl Iterator<Item = ValueId> {
+        self.weights.iter().copied().chain([self.operand])
+    }
 }
 
 /// One trip along a row.
@@ -62,7 +62,7 @@ pub(super) struct Flow {
 
 impl Flow {
     /// A thread's slots differ along the axes from `first_slot_axis` on. `online` saves a pass
-    /// for softmax and for variances, at the cost of some arithmetic.
+    /// for softmax, variances and their gradients, at the cost of some arithmetic.
     pub fn new(
         program: &RowProgram,
         vectors: &Vectors,
@@ -85,12 +85,17 @@ impl Flow {
                 Instruction::Index(position) => (scope_of(position), 0),
                 Instruction::Gather { table, .. } => (scope.max(scope_of(&table.position)), stage),
                 &Instruction::Reduce(kind, operand) => {
-                    let plain = RowReduction { result: ValueId(id), kind, operand, online: None };
-                    let reduction =
-                        flow.as_online(program, plain).filter(|_| online).unwrap_or(plain);
+                    let (result, weights) = (ValueId(id), Vec::new());
+                    let plain =
+                        RowReduction { result, kind, operand, weights, scale: None, online: None };
+                    let hastened = online::hasten(&flow, program, &plain).filter(|_| online);
+                    let reduction = hastened.unwrap_or(plain);
+                    let shift = reduction.online.map(|online| online.shift);
+                    let corrections = shift.into_iter().chain(reduction.scale.map(|(_, id)| id));
+                    let stages = corrections.map(|id| flow.stages[id.0]);
+                    let stage = stages.fold(flow.pass_of(&reduction) + 1, usize::max);
                     reductions.push(reduction);
-                    let shift_stage = reduction.online.map_or(0, |o| flow.stages[o.shift.0]);
-                    (Scope::Outer, shift_stage.max(flow.stages[reduction.operand.0] + 1))
+                    (Scope::Outer, stage)
                 }
                 _ => (scope, stage),
             };
@@ -101,18 +106,9 @@ impl Flow {
         flow
     }
 
-    fn as_online(&self, program: &RowProgram, sum: RowReduction) -> Option<RowReduction> {
-        let instruction = |id: ValueId| &program.values[id.0].instruction;
-        let is_float = program.values[sum.operand.0].dtype.is_float();
-        let (accumulator, shifted) = match *instruction(sum.operand) {
-            Instruction::Unary(Unary::Exp, x) => ("SumOfExponentials", x),
-            Instruction::Binary(Binary::Mul, x, y) if x == y && is_float => ("SumOfSquares", x),
-            _ => return None,
-        };
-        let &Instruction::Binary(Binary::Sub, x, shift) = instruction(shifted) else { return None };
-        let waits = self.scopes[shift.0] == Scope::Outer && self.stages[shift.0] > self.stages[x.0];
-        let online = Some(Online { accumulator, shift });
-        (sum.kind == Reduction::Sum && waits).then_some(RowReduction { operand: x, online, ..sum })
+    /// The first pass that can take a reduction.
+    pub fn pass_of(&self, reduction: &RowReduction) -> usize {
+        reduction.inputs().map(|id| self.stages[id.0]).fold(0, usize::max)
     }
 
     fn assign(&self, program: &RowProgram, reductions: Vec<RowReduction>) -> Vec<Pass> {
@@ -121,8 +117,9 @@ impl Flow {
         let mut passes: Vec<Pass> = (0..count).map(|_| Pass::default()).collect();
         let mut roots = vec![Vec::new(); count];
         for reduction in reductions {
-            passes[stage(reduction.operand)].reductions.push(reduction);
-            roots[stage(reduction.operand)].push(reduction.operand);
+            let pass = self.pass_of(&reduction);
+            roots[pass].extend(reduction.inputs());
+            passes[pass].reductions.push(reduction);
         }
         for (id, value) in program.values.iter().enumerate() {
             if matches!(value.instruction, Instruction::Check { .. })

@@ -7,6 +7,8 @@
 //! - [`along`]: elementwise programs, and those that reduce along rows;
 //! - [`down`]: programs that reduce only down columns;
 //! - [`transposed`]: elementwise programs whose tensors are contiguous along different axes.
+//!
+//! Where odd sizes leave rows off the sectors of memory, all three read by way of [`tiles`].
 
 mod along;
 mod body;
@@ -15,8 +17,10 @@ mod column_sinks;
 mod down;
 mod expression;
 mod flow;
+mod online;
 mod schedule;
 mod signature;
+mod tiles;
 mod transposed;
 mod vectors;
 

@@ -1,10 +1,11 @@
 //! Chooses how threads share a row, and where the row waits between passes.
 
-use super::flow::{Flow, Pass};
+use super::flow::{Flow, Pass, RowReduction};
+use super::tiles::{self, SECTOR_BYTES, Tile};
 use super::vectors::Vectors;
 use super::{Size, has_column_sinks, is_stream, point_accesses};
 use crate::backend::cuda::lower::{Lowering, WARP};
-use crate::plan::{Instruction, RowProgram, Sink, ValueId};
+use crate::plan::{Access, Instruction, RowProgram, Sink, ValueId};
 
 const ELEMENTWISE_THREADS: usize = 256;
 /// Below this many points, more blocks do more good than more loads a thread.
@@ -20,6 +21,10 @@ const MAX_ELEMENTS: usize = 16;
 const MAX_REGISTERS: usize = 80;
 /// Rows up to this length are read once, if registers or shared memory can hold them.
 const MAX_HELD_COLUMNS: usize = MAX_LANES * MAX_ELEMENTS;
+/// From this length on, the ends of a ragged row are too small a part of it to be worth a tile.
+const MIN_UNTILED_COLUMNS: usize = 4096;
+/// Enough rows that even the shortest make a tile of many sectors.
+const MIN_TILED_THREADS: usize = 256;
 /// About the fewest columns that are worth a block of their own.
 const SPLIT_COLUMNS: usize = 8192;
 const BLOCKS_PER_MULTIPROCESSOR: usize = 4;
@@ -49,6 +54,8 @@ pub(super) struct Schedule {
     pub lanes: usize,
     pub slots: usize,
     pub threads: usize,
+    /// The loads that reach registers by way of shared memory.
+    pub tiles: Vec<Tile>,
 }
 
 impl Schedule {
@@ -61,7 +68,7 @@ impl Schedule {
         };
         // A deeper block combines more rows before it stores its part of a column's result.
         let threads = lanes.max(if has_column_sinks(program) { 256 } else { 128 });
-        Self { walk, vectors: vectors.clone(), flow, lanes, slots, threads }
+        Self { walk, vectors: vectors.clone(), flow, lanes, slots, threads, tiles: Vec::new() }
     }
 
     pub fn elementwise(lowering: &Lowering, program: &RowProgram) -> Self {
@@ -81,7 +88,14 @@ impl Schedule {
         // A running result belongs to a column, so its vectors cannot shift from row to row.
         let vectors = Vectors::choose(lowering, program, !has_column_sinks);
         if let Some(schedule) = Self::in_registers(program, &vectors) {
-            return Some(schedule);
+            let wastes_sectors = schedule.wastes_sectors(lowering, program);
+            let tiled = wastes_sectors.then(|| Self::tiled(lowering, program)).flatten();
+            return Some(tiled.unwrap_or(schedule));
+        }
+        // Two kernels that read vectors do better than one that cannot.
+        let is_narrow = vectors.width < Vectors::widest(lowering, program);
+        if has_column_sinks && is_narrow && size.columns > MAX_HELD_COLUMNS {
+            return None;
         }
 
         let streamed = Self::new(program, Walk::Streamed, &vectors, MAX_LANES);
@@ -126,6 +140,42 @@ impl Schedule {
         (lanes <= MAX_LANES && fits).then_some(schedule)
     }
 
+    /// Whether warps would keep reading sectors that they use only a part of.
+    fn wastes_sectors(&self, lowering: &Lowering, program: &RowProgram) -> bool {
+        let columns = Size::of(program).columns;
+        if self.vectors.ragged.is_some() {
+            return columns < MIN_UNTILED_COLUMNS;
+        }
+        let per_warp = columns * WARP.div_ceil(self.lanes);
+        let is_uneven = |(_, access): (_, &Access)| {
+            let bytes = per_warp * lowering.dtype(access.buffer).size();
+            is_stream(access) && !bytes.is_multiple_of(SECTOR_BYTES)
+        };
+        self.vectors.width < Vectors::widest(lowering, program)
+            && tiles::loads(program).any(is_uneven)
+    }
+
+    /// Rows in registers, with a tile for each tensor in which a block's rows are contiguous.
+    fn tiled(lowering: &Lowering, program: &RowProgram) -> Option<Self> {
+        let mut schedule = Self::in_registers(program, &Vectors::SCALAR)?;
+        schedule.threads = schedule.threads.max(MIN_TILED_THREADS);
+        let columns = Size::of(program).columns;
+        let depth = schedule.threads / schedule.lanes;
+        for (id, access) in tiles::loads(program) {
+            let (stride, length) = match tiles::row_and_column_strides(program, access) {
+                Some([1, 0]) => (1, 1),
+                Some([stride, 1]) if stride == columns as isize => {
+                    (columns, schedule.slots * schedule.lanes)
+                }
+                _ if is_stream(access) => return None,
+                _ => continue,
+            };
+            let tile = Tile::new(lowering, program, id, stride as isize, stride, [depth, length]);
+            schedule.tiles.extend(tile);
+        }
+        tiles::are_usable(lowering, &schedule.tiles).then_some(schedule)
+    }
+
     fn in_shared_memory(
         lowering: &Lowering,
         program: &RowProgram,
@@ -151,7 +201,7 @@ impl Schedule {
     }
 
     pub fn shared_bytes(&self, program: &RowProgram) -> usize {
-        let Walk::Shared(held) = &self.walk else { return 0 };
+        let Walk::Shared(held) = &self.walk else { return tiles::shared_bytes(&self.tiles) };
         let arrays = held.iter().copied().chain(column_values(program));
         self.shared_len(program) * arrays.map(|id| program.values[id.0].dtype.size()).sum::<usize>()
     }
@@ -172,7 +222,7 @@ fn held_words(program: &RowProgram, flow: &Flow) -> usize {
     for (index, pass) in flow.passes.iter().enumerate() {
         let new = pass.values.iter().filter(|&&id| computed_by(id) == Some(index));
         let operands = new.flat_map(|id| program.values[id.0].instruction.operands());
-        let reduced = pass.reductions.iter().map(|reduction| reduction.operand);
+        let reduced = pass.reductions.iter().flat_map(RowReduction::inputs);
         let stored = pass.sinks.iter().map(|&sink| program.sinks[sink].value());
         operands.chain(reduced).chain(stored).for_each(|id| last_use[id.0] = index);
     }

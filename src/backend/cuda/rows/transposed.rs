@@ -11,7 +11,8 @@ use super::code::emit;
 use super::flow::Flow;
 use super::point_accesses;
 use super::signature::Signature;
-use super::vectors::Vectors;
+use super::tiles::{self, Placement, Tile};
+use super::vectors::{MAX_BYTES, Vectors};
 use crate::backend::cuda::lower::{Grid, Lowering, WARP};
 use crate::error::Result;
 use crate::plan::{Access, Instruction, RowProgram, Sink, ValueId};
@@ -22,6 +23,8 @@ const TILE_POINTS: usize = WARP * WARP;
 const MIN_PLANE: usize = TILE_POINTS / 4;
 /// As many tiles as are sure to fit in static shared memory. Further accesses are left strided.
 const MAX_TURNED: usize = 4;
+/// A point's place in the tile, when neighbouring threads lie along `across`.
+const STRAIGHT: &str = "y = point / TILE_WIDTH, x = point % TILE_WIDTH";
 
 /// Two axes of a program.
 pub(super) struct Tiling {
@@ -54,15 +57,50 @@ impl Tiling {
     }
 }
 
+/// The shape of a block's tile, and the turned loads that are copied as [`Tile`]s.
+struct Layout {
+    height: usize,
+    width: usize,
+    tiles: Vec<Tile>,
+}
+
+impl Layout {
+    /// Square, unless the plane is thin.
+    fn square(program: &RowProgram, &Tiling { down, across }: &Tiling) -> Self {
+        let height = match [down, across].map(|axis| program.columns[axis].next_power_of_two()) {
+            [height, _] if height < WARP => height,
+            [_, width] => TILE_POINTS / width.min(WARP),
+        };
+        Self { height, width: TILE_POINTS / height, tiles: Vec::new() }
+    }
+
+    /// For lines that do not start on sectors: tall enough that a warp reads a vector a thread.
+    fn tall(lowering: &Lowering, program: &RowProgram, tiling: &Tiling) -> Option<Self> {
+        let &Tiling { down, across } = tiling;
+        let turned = || tiles::loads(program).filter(|(_, access)| tiling.turns(access));
+        let is_even = |(_, access)| tiles::starts_on_sectors(lowering, access, down..down + 1);
+        if turned().all(is_even) || turned().count() < tiling.count_turned(program) {
+            return None;
+        }
+        let size = turned().map(|(_, access)| lowering.dtype(access.buffer).size()).min()?;
+        let (square, line) = (Self::square(program, tiling), program.columns[down]);
+        let height = square.height.max(line.next_power_of_two().min(WARP * MAX_BYTES / size));
+        let tile = |(id, access): (_, &Access)| {
+            let strides = &access.position.strides;
+            Tile::new(lowering, program, id, strides[across], line, [square.width, height])
+                .filter(|_| strides[down] == 1)
+        };
+        let tiles = turned().map(tile).collect::<Option<Vec<_>>>()?;
+        let suits = tiles.len() <= MAX_TURNED && tiles::are_usable(lowering, &tiles);
+        suits.then_some(Self { height, tiles, ..square })
+    }
+}
+
 pub(super) fn lower(lowering: &mut Lowering, program: &RowProgram, tiling: &Tiling) -> Result<()> {
     let &Tiling { down, across } = tiling;
     let (height, width) = (program.columns[down], program.columns[across]);
-    // A tile is square unless the plane is thin.
-    let tile_height = match (height.next_power_of_two(), width.next_power_of_two()) {
-        (height, _) if height < WARP => height,
-        (_, width) => TILE_POINTS / width.min(WARP),
-    };
-    let tile_width = TILE_POINTS / tile_height;
+    let Layout { height: tile_height, width: tile_width, tiles } =
+        Layout::tall(lowering, program, tiling).unwrap_or_else(|| Layout::square(program, tiling));
     // The padding spreads a warp that runs down the tile over all the banks.
     let pitch = tile_width + WARP.div_ceil(tile_height);
     let (tiles_down, tiles_across) = (height.div_ceil(tile_height), width.div_ceil(tile_width));
@@ -77,19 +115,64 @@ pub(super) fn lower(lowering: &mut Lowering, program: &RowProgram, tiling: &Tili
 
     let flow = Flow::new(program, &Vectors::SCALAR, 0, false);
     let mut body = Body::new(lowering, program, &flow, &Vectors::SCALAR, signature);
-    write(&mut body, tiling);
+    open_tile(&mut body);
+    if tiles.is_empty() {
+        write_square(&mut body, tiling);
+    } else {
+        write_tall(&mut body, &tiles);
+    }
     let constants = [
         ("SLOTS", TILE_POINTS / THREADS),
         ("TILE_HEIGHT", tile_height),
         ("TILE_WIDTH", tile_width),
         ("PITCH", pitch),
     ];
-    let grid =
-        Grid { blocks: planes * tiles_down * tiles_across, threads: THREADS, shared_bytes: 0 };
+    let (blocks, shared_bytes) = (planes * tiles_down * tiles_across, tiles::shared_bytes(&tiles));
+    let grid = Grid { blocks, threads: THREADS, shared_bytes };
     body.launch("transposed", &constants, grid)
 }
 
-fn write(body: &mut Body, tiling: &Tiling) {
+fn open_tile(body: &mut Body) {
+    emit!(
+        body,
+        "const u32 band = blockIdx.x / (u32)tiles_across;
+         const Index left = (Index)(blockIdx.x % (u32)tiles_across) * TILE_WIDTH;
+         const Index top = (Index)(band % (u32)tiles_down) * TILE_HEIGHT;
+         const Index plane = band / (u32)tiles_down;
+         const bool live = true;"
+    );
+    body.flow.outer(0).for_each(|id| body.define_outer(id));
+}
+
+fn slot_header(slot: &str, coordinates: &str) -> String {
+    format!(
+        "const u32 point = {slot} * THREADS + threadIdx.x, {coordinates}, cell = y * PITCH + x;
+         const Index down = top + y, across = left + x;
+         const Whole mask = {{down < height && across < width}};"
+    )
+}
+
+/// Every turned access is a load with a [`Tile`], and the block works through it a chunk at a time.
+fn write_tall(body: &mut Body, tiles: &[Tile]) {
+    let (program, flow) = (body.program, body.flow);
+    let placement = Placement {
+        origin: "const Index down = top, across = left;",
+        inside: ["min((Index)TILE_WIDTH, width - left)", "min((Index)TILE_HEIGHT, height - top)"],
+        wanted: ["x", "y"],
+    };
+    body.copy_tiles(tiles, &placement);
+    emit!(
+        body,
+        "#pragma unroll 1
+         for (u32 base = 0; base < TILE_HEIGHT * TILE_WIDTH / THREADS; base += SLOTS) {{"
+    );
+    body.chunk(&slot_header("(base + k)", STRAIGHT), true, &flow.passes[0].values, |body| {
+        program.sinks.iter().for_each(|sink| body.store(sink.access(), sink.value()));
+    });
+    emit!(body, "}}");
+}
+
+fn write_square(body: &mut Body, tiling: &Tiling) {
     let (program, flow) = (body.program, body.flow);
     let values = &flow.passes[0].values;
     let is_turned_load = |id: &ValueId| match &program.values[id.0].instruction {
@@ -102,25 +185,7 @@ fn write(body: &mut Body, tiling: &Tiling) {
         program.sinks.iter().enumerate().filter(|(_, sink)| tiling.turns(sink.access()));
     let stores: Vec<(usize, &Sink)> = turned_sinks.take(MAX_TURNED - loads.len()).collect();
 
-    let header = |coordinates| {
-        format!(
-            "const u32 point = k * THREADS + threadIdx.x, {coordinates}, cell = y * PITCH + x;
-             const Index down = top + y, across = left + x;
-             const Whole mask = {{down < height && across < width}};"
-        )
-    };
-    let straight = header("y = point / TILE_WIDTH, x = point % TILE_WIDTH");
-    let turned = header("y = point % TILE_HEIGHT, x = point / TILE_HEIGHT");
-    emit!(
-        body,
-        "const u32 band = blockIdx.x / (u32)tiles_across;
-         const Index left = (Index)(blockIdx.x % (u32)tiles_across) * TILE_WIDTH;
-         const Index top = (Index)(band % (u32)tiles_down) * TILE_HEIGHT;
-         const Index plane = band / (u32)tiles_down;
-         const bool live = true;"
-    );
-    flow.outer(0).for_each(|id| body.define_outer(id));
-
+    let turned = slot_header("k", "y = point % TILE_HEIGHT, x = point / TILE_HEIGHT");
     if !loads.is_empty() {
         for &id in &loads {
             emit!(body, "__shared__ {} loaded{}[TILE_HEIGHT * PITCH];", body.c_type(id), id.0);
@@ -138,7 +203,7 @@ fn write(body: &mut Body, tiling: &Tiling) {
     for (index, sink) in &stores {
         emit!(body, "__shared__ {} stored{index}[TILE_HEIGHT * PITCH];", body.c_type(sink.value()));
     }
-    body.chunk(&straight, true, values, |body| {
+    body.chunk(&slot_header("k", STRAIGHT), true, values, |body| {
         for (index, sink) in program.sinks.iter().enumerate() {
             if stores.iter().any(|(turned, _)| *turned == index) {
                 emit!(body, "stored{index}[cell] = {};", body.name(sink.value()));

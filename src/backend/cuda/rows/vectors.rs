@@ -4,7 +4,7 @@ use super::{is_stream, point_accesses};
 use crate::backend::cuda::lower::Lowering;
 use crate::plan::{Affine, RowProgram};
 
-const MAX_BYTES: usize = 16;
+pub(super) const MAX_BYTES: usize = 16;
 const MAX_WIDTH: usize = 8;
 /// Shorter rows than this gain too little from vectors to pay for handling their ends apart.
 const MIN_RAGGED_COLUMNS: usize = 128;
@@ -24,8 +24,7 @@ impl Vectors {
     pub fn choose(lowering: &Lowering, program: &RowProgram, may_be_ragged: bool) -> Self {
         let Some(&innermost) = program.columns.last() else { return Self::SCALAR };
         let streams = point_accesses(program).filter(|access| is_stream(access));
-        let size = streams.clone().map(|access| lowering.dtype(access.buffer).size()).max();
-        let widest = MAX_WIDTH.min(MAX_BYTES / size.unwrap_or(4));
+        let widest = Self::widest(lowering, program);
 
         let whole = |width| innermost.is_multiple_of(width).then_some(Self { width, ragged: None });
         let ragged = (streams.clone().next())
@@ -36,6 +35,19 @@ impl Vectors {
         ([whole(widest), ragged].into_iter().chain(narrower).flatten())
             .find(|vectors| streams.clone().all(|access| vectors.are_aligned(&access.position)))
             .unwrap_or(Self::SCALAR)
+    }
+
+    /// The width that a program gets when alignment is no obstacle.
+    pub fn widest(lowering: &Lowering, program: &RowProgram) -> usize {
+        let streams = point_accesses(program).filter(|access| is_stream(access));
+        let size = streams.map(|access| lowering.dtype(access.buffer).size()).max();
+        MAX_WIDTH.min(MAX_BYTES / size.unwrap_or(4))
+    }
+
+    /// Whether ragged vectors are contiguous at this position but lie across aligned ones, as they
+    /// do in a bias that every row shares.
+    pub fn straddle(&self, position: &Affine) -> bool {
+        self.ragged.is_some() && position.strides.last() == Some(&1) && !self.are_aligned(position)
     }
 
     /// Whether each vector is contiguous and aligned at this position.

@@ -139,6 +139,17 @@ pub fn transposes() -> Vec<Case> {
         });
         case.using(kernels)
     };
+    // Lines that start anywhere in a sector: whole ones with no gaps, and stretches of long ones.
+    let copy = |dtype: DType, shape @ [planes, lines, length]: [usize; 3]| {
+        let case =
+            flat(&format!("odd transpose of {dtype}{shape:?}"), &[planes, length, lines], |p| {
+                let x = p.case.input(dtype, planes * lines * length + 1);
+                let strides = [(lines * length) as isize, 1, length as isize];
+                let x = p.load(Region { offset: 1, ..x }, &strides);
+                p.output(dtype, x);
+            });
+        case.using("transposed")
+    };
     let many = flat("many transposes", &[200, 2], |p| {
         for _ in 0..6 {
             let x = p.case.input(F64, 400);
@@ -153,6 +164,11 @@ pub fn transposes() -> Vec<Case> {
         transpose(BF16, [2, 3, 700], "transposed"),
         transpose(U8, [2, 700, 3], "transposed"),
         many.using("transposed"),
+        copy(F32, [2, 129, 33]),
+        copy(F32, [1, 300, 10]),
+        copy(F64, [1, 3, 701]),
+        copy(BF16, [2, 35, 259]),
+        copy(F16, [3, 33, 99]),
     ]
 }
 
@@ -257,6 +273,7 @@ pub fn short_rows() -> Vec<Case> {
         cases.push(cross_entropy(F32, rows, columns).using("elementwise rows_in_registers"));
     }
     cases.push(cross_entropy(BF16, 3, 1001).using("elementwise rows_in_registers"));
+    cases.push(layer_norm(F32, 5, 8189).using(REGISTERS));
     cases.push(layer_norm(F16, 5, 768).using(REGISTERS));
     cases.push(layer_norm(F64, 2, 8192).using(REGISTERS));
     cases.push(reductions(F32, &[3, 5], &[6, 4]).using(REGISTERS));
@@ -302,6 +319,40 @@ fn three_passes(columns: usize) -> Case {
     })
 }
 
+/// The sum of `dy * softmax(x)` is taken in the same pass as the maximum and the divisor.
+pub fn softmax_backward(dtype: DType, rows: usize, columns: usize) -> Case {
+    case(&format!("softmax backward of {dtype}"), [&[], &[rows], &[columns]], |p| {
+        let [x, dy] = [(); 2].map(|()| p.input(dtype, POINTS));
+        let peak = p.reduce(Max, x);
+        let shifted = p.binary(Sub, x, peak);
+        let weight = p.unary(Unary::Exp, shifted);
+        let total = p.reduce(Sum, weight);
+        let y = p.binary(Div, weight, total);
+        let product = p.binary(Mul, dy, y);
+        let projection = p.reduce(Sum, product);
+        let centered = p.binary(Sub, dy, projection);
+        let dx = p.binary(Mul, y, centered);
+        p.output(dtype, dx);
+        p.output_rows(projection);
+    })
+}
+
+/// Divides huge numbers by their maximum so that their squares can be summed.
+fn scaled_norm(columns: usize) -> Case {
+    case("scaled norm", [&[], &[2], &[columns]], |p| {
+        let (x, huge) = (p.input(F32, POINTS), p.constant(F32, 1e30));
+        let x = p.binary(Mul, x, huge);
+        let peak = p.reduce(Max, x);
+        let scaled = p.binary(Div, x, peak);
+        let (square, size) = (p.binary(Mul, scaled, scaled), p.unary(Unary::Abs, x));
+        let share = p.binary(Div, size, peak);
+        for terms in [square, share] {
+            let sum = p.reduce(Sum, terms);
+            p.output_rows(sum);
+        }
+    })
+}
+
 pub fn long_rows() -> Vec<Case> {
     vec![
         cross_entropy(F32, 2, 8196).using("elementwise rows_streamed"),
@@ -310,6 +361,10 @@ pub fn long_rows() -> Vec<Case> {
         cross_entropy(F64, 2, 16_384).using("elementwise rows_split"),
         layer_norm(F32, 2, 8193).using("rows_streamed"),
         layer_norm(F64, 2, 20_001).using("rows_split"),
+        layer_norm(BF16, 9, 8195).using("rows_streamed"),
+        softmax_backward(F32, 3, 9001).using("rows_streamed"),
+        softmax_backward(F64, 2, 20_000).using("rows_split"),
+        scaled_norm(9000).using("rows_streamed"),
         offset_variance(12_000).using("rows_streamed"),
         offset_variance(70_000).using("rows_split"),
         three_passes(8193).using("rows_in_shared_memory"),
@@ -338,6 +393,8 @@ pub fn columns() -> Vec<Case> {
         plain(F32, [&[], &[513], &[36]]),
         plain(F32, [&[], &[20_000], &[3]]),
         plain(BF16, [&[2], &[30, 20], &[3, 8]]),
+        plain(F32, [&[], &[2001], &[33]]),
+        plain(BF16, [&[2], &[11, 9], &[333]]),
         plain(I64, [&[3, 2], &[5], &[]]),
         layer_norm_backward(F32, 7, 6).using("rows_in_registers"),
         layer_norm_backward(F32, 70, 768).using("rows_in_registers columns"),
@@ -345,6 +402,9 @@ pub fn columns() -> Vec<Case> {
         layer_norm_backward(F32, 3, 8192).using("rows_in_registers"),
         layer_norm_backward(F64, 3, 4099).using("rows_in_shared_memory"),
         layer_norm_backward(F32, 2, 20_000).using("rows_split columns"),
+        layer_norm_backward(F32, 9, 8193).using("rows_streamed columns"),
+        layer_norm_backward(F32, 3, 8191).using("rows_in_registers"),
+        layer_norm_backward(BF16, 150, 333).using("rows_in_registers columns"),
         norm_gradients(F32, [&[3], &[300], &[33]]).using("rows_in_registers columns"),
     ]
 }
@@ -388,6 +448,8 @@ pub fn far_positions() -> Vec<Case> {
         three_passes(8193).using("rows_in_shared_memory"),
         layer_norm_backward(F32, 70, 768).using("rows_in_registers columns"),
         columns().swap_remove(4),
+        columns().swap_remove(6),
+        transposes().swap_remove(9),
     ];
     narrow.map(widen).into_iter().chain([far]).collect()
 }

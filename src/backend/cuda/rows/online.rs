@@ -1,0 +1,98 @@
+//! Sums that can be taken a pass before their terms are known.
+//!
+//! Softmax, layer norm and their gradients all sum terms of the form
+//! `scale * weights * f(x - shift)`, where only `scale` and `shift` wait for another reduction.
+//! The scale moves outside the sum, and the prelude's accumulators correct for the shift at the end.
+
+use super::flow::{Flow, RowReduction, Scope};
+use crate::plan::{Instruction, RowProgram, ValueId};
+use crate::primitive::{Binary, Reduction, Unary};
+
+/// Repeated squaring doubles the factors each time, so the search for them has to stop.
+const MAX_FACTORS: usize = 8;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Online {
+    /// The prelude's type for the running sum, which says what `f` is.
+    pub accumulator: &'static str,
+    pub shift: ValueId,
+}
+
+impl Online {
+    /// The most numbers in an accumulator.
+    pub const MAX_FIELDS: usize = 4;
+}
+
+/// The same sum in a form that belongs to an earlier pass, if there is one.
+pub(super) fn hasten(
+    flow: &Flow,
+    program: &RowProgram,
+    sum: &RowReduction,
+) -> Option<RowReduction> {
+    if sum.kind != Reduction::Sum || !program.values[sum.operand.0].dtype.is_float() {
+        return None;
+    }
+    let Product { factors, scale } = Product::of(flow, program, sum.operand)?;
+    let latest = factors.iter().map(|id| flow.stages[id.0]).max()?;
+    let (late, early): (Vec<_>, Vec<_>) =
+        factors.iter().partition(|id| flow.stages[id.0] == latest);
+
+    let (operand, weights, online) = match shifted(flow, program, &late, early.is_empty()) {
+        Some((x, online)) => (x, early, Some(online)),
+        None => (factors[0], factors[1..].to_vec(), None),
+    };
+    let hastened = RowReduction { operand, weights, scale, online, ..*sum };
+    (flow.pass_of(&hastened) < flow.pass_of(sum)).then_some(hastened)
+}
+
+/// Matches the product of `factors` with `f(x - shift)`, and returns `x`.
+fn shifted(
+    flow: &Flow,
+    program: &RowProgram,
+    factors: &[ValueId],
+    is_unweighted: bool,
+) -> Option<(ValueId, Online)> {
+    let instruction = |id: ValueId| &program.values[id.0].instruction;
+    let (accumulator, difference) = match *factors {
+        [a, b] if a == b && is_unweighted => ("SumOfSquares", a),
+        [only] => match *instruction(only) {
+            Instruction::Unary(Unary::Exp, exponent) => ("SumOfExponentials", exponent),
+            _ => ("SumOfDeviations", only),
+        },
+        _ => return None,
+    };
+    let &Instruction::Binary(Binary::Sub, x, shift) = instruction(difference) else { return None };
+    let waits = flow.scopes[shift.0] == Scope::Outer && flow.stages[shift.0] > flow.stages[x.0];
+    waits.then_some((x, Online { accumulator, shift }))
+}
+
+/// A value as the product of `factors`, multiplied or divided by a result of an earlier reduction.
+struct Product {
+    factors: Vec<ValueId>,
+    scale: Option<(Binary, ValueId)>,
+}
+
+impl Product {
+    /// `None` if there are several scales. In `sum((x / peak)^2)`, they are what prevents overflow.
+    fn of(flow: &Flow, program: &RowProgram, value: ValueId) -> Option<Self> {
+        let is_scale = |id: ValueId| flow.scopes[id.0] == Scope::Outer && flow.stages[id.0] > 0;
+        let (mut factors, mut scales, mut pending) = (Vec::new(), Vec::new(), vec![value]);
+        while let Some(id) = pending.pop() {
+            match program.values[id.0].instruction {
+                _ if is_scale(id) => scales.push((Binary::Mul, id)),
+                Instruction::Binary(Binary::Mul, a, b) if flow.stages[id.0] > 0 => {
+                    pending.extend([b, a]);
+                }
+                Instruction::Binary(Binary::Div, a, b) if is_scale(b) => {
+                    scales.push((Binary::Div, b));
+                    pending.push(a);
+                }
+                _ => factors.push(id),
+            }
+            if scales.len() > 1 || factors.len() > MAX_FACTORS {
+                return None;
+            }
+        }
+        Some(Self { factors, scale: scales.pop() })
+    }
+}
