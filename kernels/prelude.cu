@@ -104,7 +104,10 @@ template <class T, int N> union Vector {
         // Registers cannot be indexed, so the elements move by each power of two in turn.
 #pragma unroll
         for (int step = N / 2; step > 0; step /= 2) {
-            if (skew & step) UNROLLED(j, N + step - 1) both[j] = both[j + step];
+            UNROLLED(j, N + N / 2) {
+                const T here = both[j], further = both[j + step];
+                both[j] = skew & step ? T(further) : T(here);
+            }
         }
         UNROLLED(j, N) elements[j] = both[j];
     }

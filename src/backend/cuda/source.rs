@@ -58,8 +58,8 @@ impl Source {
             options.push("--fmad=false".to_owned());
             options.extend((nvrtc.version >= (12, 4)).then(|| "--minimal".to_owned()));
         }
-        // NVRTC's own cache would duplicate ours.
-        options.extend((nvrtc.version >= (13, 0)).then(|| "--no-cache".to_owned()));
+        // NVRTC's own cache would duplicate ours, and a hit there has no log.
+        options.extend((nvrtc.version >= (12, 9)).then(|| "--no-cache".to_owned()));
         options
     }
 

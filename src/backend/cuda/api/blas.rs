@@ -2,15 +2,44 @@
 
 use std::ffi::c_void;
 use std::ptr;
+use std::sync::OnceLock;
 
 use cudarc::cublas::sys::{
-    self, cublasComputeType_t as Compute, cublasOperation_t as Operation, cublasStatus_t as Status,
-    cudaDataType_t as DataType,
+    self, cublasComputeType_t as Compute, cublasGemmAlgo_t as Algorithm, cublasHandle_t as Handle,
+    cublasOperation_t as Operation, cublasStatus_t as Status, cudaDataType_t as DataType,
 };
 
-use super::{Allocation, Device, Stream, libraries};
+use super::component::{CUBLAS, functions};
+use super::{Allocation, Device, Stream, driver};
 use crate::array::DType;
 use crate::error::{Result, error};
+
+functions! {
+    Status;
+    cublasCreate_v2(*mut Handle);
+    cublasDestroy_v2(Handle);
+    cublasSetStream_v2(Handle, sys::cudaStream_t);
+    cublasSetWorkspace_v2(Handle, *mut c_void, usize);
+    cublasSetMathMode(Handle, sys::cublasMath_t);
+    cublasGemmEx(
+        Handle, Operation, Operation, i32, i32, i32,
+        *const c_void, *const c_void, DataType, i32, *const c_void, DataType, i32,
+        *const c_void, *mut c_void, DataType, i32, Compute, Algorithm
+    );
+    cublasGemmStridedBatchedEx(
+        Handle, Operation, Operation, i32, i32, i32,
+        *const c_void, *const c_void, DataType, i32, i64, *const c_void, DataType, i32, i64,
+        *const c_void, *mut c_void, DataType, i32, i64, i32, Compute, Algorithm
+    );
+}
+
+fn library() -> Result<&'static Functions> {
+    static LIBRARY: OnceLock<Result<Functions>> = OnceLock::new();
+    LIBRARY
+        .get_or_init(|| CUBLAS.load(driver::load()?, Functions::of))
+        .as_ref()
+        .map_err(Clone::clone)
+}
 
 /// `c[m, n] = a[m, k] b[k, n]` for each of `batch` row-major triples, at addresses of type `A`.
 #[derive(Clone, Debug)]
@@ -40,7 +69,8 @@ pub struct Operand<A> {
 /// A cuBLAS handle that queues its work on one stream.
 pub struct Blas {
     device: &'static Device,
-    handle: sys::cublasHandle_t,
+    library: &'static Functions,
+    handle: Handle,
     /// Left to itself, cuBLAS would allocate during graph capture.
     workspace: Allocation,
 }
@@ -49,9 +79,14 @@ pub struct Blas {
 unsafe impl Send for Blas {}
 
 impl Blas {
+    /// Fails unless the library is installed.
+    pub(super) fn load() -> Result<()> {
+        library().map(drop)
+    }
+
     /// The handle must be dropped before the stream.
     pub fn new(stream: &Stream) -> Result<Self> {
-        let device = stream.device;
+        let (device, library) = (stream.device, library()?);
         // The sizes that NVIDIA recommends for Hopper and later, and for the rest.
         let bytes = if device.properties.architecture >= 90 { 32 << 20 } else { 4 << 20 };
         let workspace = Allocation::new(device, bytes, "cuBLAS's workspace")?;
@@ -59,14 +94,14 @@ impl Blas {
         let mut handle = ptr::null_mut();
         let exclusive = device.exclusive()?;
         // SAFETY: the context is current, and the pointer is to a live handle.
-        let status = unsafe { sys::cublasCreate_v2(&mut handle) };
+        let status = unsafe { (library.cublasCreate_v2)(&mut handle) };
         drop(exclusive);
-        let advice = libraries::CUBLAS.advice(libraries::load()?);
+        let advice = CUBLAS.advice(driver::load()?);
         check("start", status).map_err(|error| {
             let hint = "if the GPU is not full, cuBLAS may not suit the driver:";
             error.help(format_args!("{hint}\n      {advice}"))
         })?;
-        let blas = Self { device, handle, workspace };
+        let blas = Self { device, library, handle, workspace };
 
         let workspace = blas.workspace.address as *mut c_void;
         // Without this, cuBLAS may add the parts of a split 16-bit product in 16 bits.
@@ -74,9 +109,9 @@ impl Blas {
         // SAFETY: the stream and the workspace outlive the handle.
         unsafe {
             // Setting the stream resets the workspace, so it comes first.
-            check("take a stream", sys::cublasSetStream_v2(handle, stream.handle.cast()))?;
-            check("take a workspace", sys::cublasSetWorkspace_v2(handle, workspace, bytes))?;
-            check("set its precision", sys::cublasSetMathMode(handle, mode))?;
+            check("take a stream", (library.cublasSetStream_v2)(handle, stream.handle.cast()))?;
+            check("take a workspace", (library.cublasSetWorkspace_v2)(handle, workspace, bytes))?;
+            check("set its precision", (library.cublasSetMathMode)(handle, mode))?;
         }
         Ok(blas)
     }
@@ -99,7 +134,7 @@ impl Blas {
             DType::F32 if tf32 => Compute::CUBLAS_COMPUTE_32F_FAST_TF32,
             _ => Compute::CUBLAS_COMPUTE_32F,
         };
-        let algorithm = sys::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT;
+        let algorithm = Algorithm::CUBLAS_GEMM_DEFAULT;
         let start = |operand: Operand<A>| address(operand.start) as *mut c_void;
         let operation = |operand: Operand<A>| match operand.transposed {
             true => Operation::CUBLAS_OP_T,
@@ -113,7 +148,7 @@ impl Blas {
         let status = unsafe {
             match batch {
                 // The plain call has the widest choice of kernels, such as those that split `k`.
-                1 => sys::cublasGemmEx(
+                1 => (self.library.cublasGemmEx)(
                     self.handle, operation(b), operation(a), n, m, k,
                     alpha,
                     start(b), data_type(b.dtype), b.leading,
@@ -122,7 +157,7 @@ impl Blas {
                     start(c), data_type(c.dtype), c.leading,
                     compute, algorithm,
                 ),
-                _ => sys::cublasGemmStridedBatchedEx(
+                _ => (self.library.cublasGemmStridedBatchedEx)(
                     self.handle, operation(b), operation(a), n, m, k,
                     alpha,
                     start(b), data_type(b.dtype), b.leading, b.batch_stride,
@@ -144,7 +179,7 @@ impl Drop for Blas {
     fn drop(&mut self) {
         if let Ok(_exclusive) = self.device.exclusive() {
             // SAFETY: this owns the handle.
-            unsafe { sys::cublasDestroy_v2(self.handle) };
+            unsafe { (self.library.cublasDestroy_v2)(self.handle) };
         }
     }
 }

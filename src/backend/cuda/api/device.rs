@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
 
-use super::{Nvrtc, libraries};
+use super::{Blas, Nvrtc, driver};
 use crate::error::{Bytes, Result, error};
 
 /// Turns the driver's answer into an error that reads "CUDA could not {action}: {cause}".
@@ -40,14 +40,13 @@ pub struct Properties {
 impl Properties {
     /// Every GPU, of which there is at least one. Fails unless all the libraries are usable.
     pub fn all() -> Result<Vec<Self>> {
-        let driver = libraries::load()?;
         let nvrtc = Nvrtc::get()?;
-        nvrtc.check_driver(driver)?;
+        Blas::load()?;
         let query = || (0..result::device::get_count()?).map(Self::query).collect();
         let all: Vec<Self> = check("list the GPUs", query())
             .map_err(|cause| error!(DeviceUnavailable, "{cause}"))?;
         let newest = all.iter().map(|gpu| gpu.architecture).max();
-        nvrtc.targets(newest.ok_or_else(libraries::no_device)?)?;
+        nvrtc.targets(newest.ok_or_else(driver::no_device)?)?;
         Ok(all)
     }
 

@@ -4,8 +4,9 @@
 //! stream and to events, which one arena and graph replay have no use for.
 
 mod blas;
+mod component;
 mod device;
-mod libraries;
+mod driver;
 mod memory;
 mod nvrtc;
 mod search;

@@ -1,13 +1,33 @@
 //! CUDA C to cubins and PTX.
 
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, c_char};
+use std::ptr;
 use std::sync::OnceLock;
 
-use cudarc::nvrtc::result::{self, NvrtcError};
-use cudarc::nvrtc::sys;
+use cudarc::nvrtc::result::NvrtcError;
+use cudarc::nvrtc::sys::{self, nvrtcProgram as Handle, nvrtcResult as Status};
 
-use super::libraries;
+use super::component::{NVRTC, functions};
+use super::driver;
 use crate::error::{Result, error};
+
+functions! {
+    Status;
+    nvrtcVersion(*mut i32, *mut i32);
+    nvrtcGetNumSupportedArchs(*mut i32);
+    nvrtcGetSupportedArchs(*mut i32);
+    nvrtcCreateProgram(
+        *mut Handle, *const c_char, *const c_char, i32, *const *const c_char, *const *const c_char
+    );
+    nvrtcCompileProgram(Handle, i32, *const *const c_char);
+    nvrtcDestroyProgram(*mut Handle);
+    nvrtcGetProgramLogSize(Handle, *mut usize);
+    nvrtcGetProgramLog(Handle, *mut c_char);
+    nvrtcGetPTXSize(Handle, *mut usize);
+    nvrtcGetPTX(Handle, *mut c_char);
+    nvrtcGetCUBINSize(Handle, *mut usize);
+    nvrtcGetCUBIN(Handle, *mut c_char);
+}
 
 /// What to compile for, with the architecture as NVRTC numbers it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,60 +50,40 @@ impl Target {
 /// The loaded compiler.
 #[derive(Debug)]
 pub struct Nvrtc {
+    library: Functions,
     pub version: (i32, i32),
     architectures: Vec<i32>,
 }
 
 impl Nvrtc {
     pub fn get() -> Result<&'static Self> {
-        static NVRTC: OnceLock<Result<Nvrtc>> = OnceLock::new();
-        let load = || libraries::load().and_then(|_| Self::query().map_err(failure));
-        NVRTC.get_or_init(load).as_ref().map_err(Clone::clone)
+        static LOADED: OnceLock<Result<Nvrtc>> = OnceLock::new();
+        let load = || Self::query(NVRTC.load(driver::load()?, Functions::of)?).map_err(failure);
+        LOADED.get_or_init(load).as_ref().map_err(Clone::clone)
     }
 
-    fn query() -> Result<Self, NvrtcError> {
+    fn query(library: Functions) -> Result<Self, NvrtcError> {
         let (mut major, mut minor, mut count) = (0, 0, 0);
         // SAFETY: each pointer is to as many live integers as NVRTC writes.
         unsafe {
-            sys::nvrtcVersion(&mut major, &mut minor).result()?;
-            sys::nvrtcGetNumSupportedArchs(&mut count).result()?;
+            (library.nvrtcVersion)(&mut major, &mut minor).result()?;
+            (library.nvrtcGetNumSupportedArchs)(&mut count).result()?;
             let mut architectures = vec![0; count as usize];
-            sys::nvrtcGetSupportedArchs(architectures.as_mut_ptr()).result()?;
-            Ok(Self { version: (major, minor), architectures })
+            (library.nvrtcGetSupportedArchs)(architectures.as_mut_ptr()).result()?;
+            Ok(Self { library, version: (major, minor), architectures })
         }
-    }
-
-    /// Fails if a driver for CUDA `driver` can load nothing that this compiler produces.
-    pub(super) fn check_driver(&self, driver: i32) -> Result<()> {
-        let (major, minor) = self.version;
-        if major <= driver {
-            return Ok(());
-        }
-        let advice = libraries::NVRTC.advice(driver);
-        Err(error!(
-            DeviceUnavailable,
-            "NVRTC {major}.{minor} is too new for a CUDA {driver} driver"
-        )
-        .help(format_args!(
-            "update the driver, or take this NVRTC off the library path and\n      {advice}"
-        )))
     }
 
     /// The targets that a GPU can run, best first.
     pub fn targets(&self, architecture: i32) -> Result<Vec<Target>> {
-        let (major, minor) = self.version;
-        match self.architectures.iter().copied().filter(|&known| known <= architecture).max() {
-            // A cubin runs on later GPUs of its own generation.
-            Some(known) if known / 10 == architecture / 10 => {
-                Ok(vec![Target::Cubin(known), Target::Ptx(known)])
-            }
-            Some(known) => Ok(vec![Target::Ptx(known)]),
-            None => Err(error!(
+        nearest_targets(&self.architectures, architecture).ok_or_else(|| {
+            let (major, minor) = self.version;
+            error!(
                 DeviceUnavailable,
                 "NVRTC {major}.{minor} cannot compile for a GPU as old as sm_{architecture}"
             )
-            .help(libraries::NVRTC.advice(12))),
-        }
+            .help(NVRTC.advice(12))
+        })
     }
 
     /// The image and the compiler's log. `options` must include the target's.
@@ -94,14 +94,14 @@ impl Nvrtc {
         options: &[String],
         target: Target,
     ) -> Result<(Vec<u8>, String)> {
-        let (Ok(file), Ok(source)) = (CString::new(format!("{name}.cu")), CString::new(source))
-        else {
-            return Err(error!(InvalidArgument, "the kernel {name:?} holds a NUL byte"));
+        let c_string = |text: &str| {
+            CString::new(text)
+                .map_err(|_| error!(InvalidArgument, "the kernel {name:?} holds a NUL byte"))
         };
-        let program = Program(result::create_program(&source, Some(&file)).map_err(failure)?);
-        let options: Vec<&str> = options.iter().map(String::as_str).collect();
-        // SAFETY: the program and its source are alive.
-        let compiled = unsafe { result::compile_program(program.0, &options) };
+        let (file, source) = (c_string(&format!("{name}.cu"))?, c_string(source)?);
+        let options = options.iter().map(|option| c_string(option)).collect::<Result<Vec<_>>>()?;
+        let program = Program::new(&self.library, &file, &source).map_err(failure)?;
+        let compiled = program.compile(&options);
         let log = program.log().map_err(failure)?;
         match compiled {
             Ok(()) => Ok((program.image(target).map_err(failure)?, log)),
@@ -116,39 +116,77 @@ impl Nvrtc {
     }
 }
 
+fn nearest_targets(supported: &[i32], architecture: i32) -> Option<Vec<Target>> {
+    let known = supported.iter().copied().filter(|&known| known <= architecture).max()?;
+    // A cubin runs on later GPUs of its own generation.
+    let cubin = (known / 10 == architecture / 10).then_some(Target::Cubin(known));
+    Some(cubin.into_iter().chain([Target::Ptx(known)]).collect())
+}
+
 fn failure(cause: NvrtcError) -> crate::Error {
     error!(Device, "NVRTC failed ({:?})", cause.0)
 }
 
-struct Program(sys::nvrtcProgram);
+struct Program<'a> {
+    library: &'a Functions,
+    handle: Handle,
+}
 
-impl Program {
+impl<'a> Program<'a> {
+    fn new(library: &'a Functions, file: &CStr, source: &CStr) -> Result<Self, NvrtcError> {
+        let (mut handle, none) = (ptr::null_mut(), ptr::null());
+        // SAFETY: the strings are alive, and NVRTC copies them. There are no headers.
+        unsafe {
+            (library.nvrtcCreateProgram)(&mut handle, source.as_ptr(), file.as_ptr(), 0, none, none)
+        }
+        .result()?;
+        Ok(Self { library, handle })
+    }
+
+    fn compile(&self, options: &[CString]) -> Result<(), NvrtcError> {
+        let pointers: Vec<_> = options.iter().map(|option| option.as_ptr()).collect();
+        let count = pointers.len() as i32;
+        // SAFETY: the program and that many options are alive.
+        unsafe { (self.library.nvrtcCompileProgram)(self.handle, count, pointers.as_ptr()) }
+            .result()
+    }
+
     fn log(&self) -> Result<String, NvrtcError> {
-        // SAFETY: the program is alive.
-        let log = unsafe { result::get_program_log(self.0) }?;
-        let log = CStr::from_bytes_until_nul(bytemuck::cast_slice(&log)).unwrap_or_default();
-        Ok(log.to_string_lossy().into_owned())
+        let log =
+            self.read(self.library.nvrtcGetProgramLogSize, self.library.nvrtcGetProgramLog)?;
+        Ok(CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy().into_owned())
     }
 
     fn image(&self, target: Target) -> Result<Vec<u8>, NvrtcError> {
-        let mut size = 0;
-        // SAFETY: the program has compiled, and the buffer has the size that NVRTC asked for.
-        unsafe {
-            if let Target::Ptx(_) = target {
-                return Ok(bytemuck::cast_vec(result::get_ptx(self.0)?));
+        match target {
+            Target::Cubin(_) => {
+                self.read(self.library.nvrtcGetCUBINSize, self.library.nvrtcGetCUBIN)
             }
-            sys::nvrtcGetCUBINSize(self.0, &mut size).result()?;
-            let mut cubin = vec![0u8; size];
-            sys::nvrtcGetCUBIN(self.0, cubin.as_mut_ptr().cast()).result()?;
-            Ok(cubin)
+            Target::Ptx(_) => self.read(self.library.nvrtcGetPTXSize, self.library.nvrtcGetPTX),
+        }
+    }
+
+    /// Fetches a result by the pair of functions that give its size and its bytes.
+    fn read(
+        &self,
+        measure: unsafe extern "C" fn(Handle, *mut usize) -> Status,
+        copy: unsafe extern "C" fn(Handle, *mut c_char) -> Status,
+    ) -> Result<Vec<u8>, NvrtcError> {
+        let mut size = 0;
+        // SAFETY: the program is alive, and the buffer has the size that NVRTC asked for.
+        unsafe {
+            measure(self.handle, &mut size).result()?;
+            let mut bytes = vec![0u8; size];
+            copy(self.handle, bytes.as_mut_ptr().cast()).result()?;
+            Ok(bytes)
         }
     }
 }
 
-impl Drop for Program {
+impl Drop for Program<'_> {
     fn drop(&mut self) {
         // SAFETY: this owns the program.
-        let _ = unsafe { sys::nvrtcDestroyProgram(&mut self.0) };
+        let _ = unsafe { (self.library.nvrtcDestroyProgram)(&mut self.handle) };
     }
 }
 
@@ -158,11 +196,10 @@ mod tests {
 
     #[test]
     fn a_gpu_gets_the_nearest_target_that_it_can_run() {
-        let nvrtc = Nvrtc { version: (13, 0), architectures: vec![75, 80, 86, 90, 100] };
-        assert_eq!(nvrtc.targets(90).unwrap(), [Target::Cubin(90), Target::Ptx(90)]);
-        assert_eq!(nvrtc.targets(89).unwrap(), [Target::Cubin(86), Target::Ptx(86)]);
-        assert_eq!(nvrtc.targets(120).unwrap(), [Target::Ptx(100)]);
-        assert!(nvrtc.targets(70).unwrap_err().to_string().contains("nvidia-cuda-nvrtc-cu12"));
-        assert!(nvrtc.check_driver(12).unwrap_err().to_string().contains("too new"));
+        let targets = |architecture| nearest_targets(&[75, 80, 86, 90, 100], architecture);
+        assert_eq!(targets(90).unwrap(), [Target::Cubin(90), Target::Ptx(90)]);
+        assert_eq!(targets(89).unwrap(), [Target::Cubin(86), Target::Ptx(86)]);
+        assert_eq!(targets(120).unwrap(), [Target::Ptx(100)]);
+        assert_eq!(targets(70), None);
     }
 }

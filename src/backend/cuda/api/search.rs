@@ -7,12 +7,7 @@ use std::path::{Path, PathBuf};
 
 /// The folders that may hold NVRTC or cuBLAS, most specific first.
 pub(super) fn folders(variable: impl Fn(&str) -> Option<OsString>) -> Vec<PathBuf> {
-    let paths = |name: &str| -> Vec<PathBuf> {
-        let list = variable(name).unwrap_or_default();
-        // An empty entry would mean the working directory, which is no place to load code from.
-        split_paths(&list).filter(|path| !path.as_os_str().is_empty()).collect()
-    };
-
+    let paths = |name: &str| paths(variable(name));
     let mut prefixes: Vec<PathBuf> =
         ["CUDA_HOME", "CUDA_PATH", "VIRTUAL_ENV", "CONDA_PREFIX"].map(paths).concat();
     let programs = paths("PATH").into_iter().filter(|path| path.is_absolute());
@@ -21,7 +16,7 @@ pub(super) fn folders(variable: impl Fn(&str) -> Option<OsString>) -> Vec<PathBu
     prefixes.extend(children(Path::new("/usr/local"), "cuda"));
     prefixes.extend(["/opt/cuda", "/usr/local", "/usr"].map(PathBuf::from));
 
-    let mut folders = paths("PERGRAD_CUDA_PATH");
+    let mut folders = Vec::new();
     for prefix in prefixes {
         folders.extend([prefix.join("lib64"), prefix.join("lib")]);
         for python in children(&prefix.join("lib"), "python3") {
@@ -31,6 +26,12 @@ pub(super) fn folders(variable: impl Fn(&str) -> Option<OsString>) -> Vec<PathBu
     }
     folders.extend(paths("PYTHONPATH").iter().flat_map(|packages| wheels(packages)));
     folders
+}
+
+/// The entries of a variable such as `PATH`.
+pub(super) fn paths(list: Option<OsString>) -> Vec<PathBuf> {
+    // An empty entry would mean the working directory, which is no place to load code from.
+    split_paths(&list.unwrap_or_default()).filter(|path| !path.as_os_str().is_empty()).collect()
 }
 
 /// CUDA 13's wheels share `nvidia/cu13/lib`, and each of CUDA 12's has its own folder.
@@ -57,7 +58,6 @@ mod tests {
     fn each_kind_of_installation_is_searched() {
         let root = tempfile::tempdir().unwrap();
         let cases = [
-            ("PERGRAD_CUDA_PATH", "chosen", "chosen"),
             ("CUDA_HOME", "toolkit", "toolkit/lib64"),
             ("PATH", "toolkit/bin", "toolkit/lib64"),
             ("CONDA_PREFIX", "conda", "conda/lib"),

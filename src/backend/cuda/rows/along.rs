@@ -209,7 +209,7 @@ impl Kernel<'_> {
             "#pragma unroll 1
              for (Index first = part * DEPTH; first < rows; first += parts * DEPTH) {{
              const Index row = first + threadIdx.x / LANES;
-             const bool live = row < rows;"
+             const bool live = DEPTH == 1 || row < rows;"
         );
     }
 
@@ -232,6 +232,10 @@ impl Kernel<'_> {
     fn slot_header(&self) -> String {
         let base = if self.schedule.walk == Walk::Registers { "" } else { "base + " };
         let mask = match self.schedule.vectors.ragged {
+            // Only the last slot can pass the row's end, and each test takes a register.
+            None if self.schedule.walk == Walk::Registers => {
+                "Whole mask = {live && (k < SLOTS - 1 || column < columns)}"
+            }
             None => "Whole mask = {live && column < columns}",
             Some(_) => "Ragged<Index, Offset, WIDTH> mask = {column, live ? columns : 0}",
         };
@@ -258,6 +262,13 @@ impl Kernel<'_> {
         let (schedule, header) = (self.schedule, self.slot_header());
         let mut values = pass.values.clone();
         if schedule.walk == Walk::Registers {
+            // What a tile holds is read again, which frees its registers in between.
+            let tiled = schedule.tiles.iter().map(|tile| tile.load);
+            for id in tiled.filter(|id| values.contains(id) && self.computed.contains(id)) {
+                self.body.each_slot(&header, |body| {
+                    emit!(body, "{} = {};", body.name(id), body.copies[&id]);
+                });
+            }
             values.retain(|&id| self.computed.insert(id));
         }
         let mut to_hold =

@@ -404,6 +404,7 @@ pub fn columns() -> Vec<Case> {
         layer_norm_backward(F32, 2, 20_000).using("rows_split columns"),
         layer_norm_backward(F32, 9, 8193).using("rows_streamed columns"),
         layer_norm_backward(F32, 3, 8191).using("rows_in_registers"),
+        layer_norm_backward(BF16, 3, 8190).using("rows_in_registers"),
         layer_norm_backward(BF16, 150, 333).using("rows_in_registers columns"),
         norm_gradients(F32, [&[3], &[300], &[33]]).using("rows_in_registers columns"),
     ]

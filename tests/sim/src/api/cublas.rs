@@ -110,6 +110,16 @@ extern "C" fn cublasGetVersion_v2(_handle: Handle, version: Out<u32>) -> Status 
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cublasGetProperty(kind: u32, value: Out<u32>) -> Status {
+    entry(|| {
+        let version = crate::device::VERSION;
+        let parts = [version / 1000, version % 1000 / 10, 0];
+        let part = parts.get(kind as usize);
+        value.set(*part.ok_or_else(|| error!(InvalidValue, "unknown property {kind}"))?)
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cublasSetStream_v2(handle: Handle, stream: Handle) -> Status {
     entry(|| {
         let library = HANDLES.get(handle)?;
