@@ -6,6 +6,18 @@ use pergrad_sim_counters::Counters;
 use crate::traffic::{self, Counts, Moved, Traffic};
 use crate::workload::{TASKS, WORKLOADS, Workload};
 
+/// The cases that miss a target, with the most bytes and the least use of sectors that each may
+/// have. `docs/cuda.md` gives the causes.
+const EXCEPTIONS: &[(&str, f64, f64)] = &[
+    ("cross-entropy and gradient, f32[20000, 7]", 1.13, 0.9),
+    ("cross-entropy, f32[33000, 68]", 1.1, 0.87),
+    ("cross-entropy and gradient, f32[33000, 68]", 1.1, 0.87),
+    ("transpose, bf16[1001, 257]", 1.1, 0.89),
+    ("elementwise chain, f32[4, 66000]", 1.24, 0.9),
+    ("layer norm, f32[4, 66000]", 1.26, 0.9),
+    ("layer norm backward, f32[4, 66000]", 1.16, 0.9),
+];
+
 #[test]
 #[ignore = "needs the simulator: run scripts/test"]
 fn memory_bound_programs_move_little_more_than_they_must() -> Result<()> {
@@ -17,13 +29,19 @@ fn memory_bound_programs_move_little_more_than_they_must() -> Result<()> {
         ([1_024, 1_024], DType::BF16),
         ([256, 8_192], DType::F32),
         ([24, 32_003], DType::F32),
+        ([20_000, 7], DType::F32),
+        ([33_000, 68], DType::F32),
+        ([1_001, 257], DType::BF16),
+        ([4, 66_000], DType::F32),
     ];
     for (shape, dtype) in matrices {
         for traffic in traffic::measure(&counters, shape, dtype)? {
             let Traffic { name, least_bytes, counts } = traffic;
             let Counts { cached: Moved { bytes, sector_use }, raw, bank_conflicts, .. } = counts;
             let excess = bytes as f64 / least_bytes as f64;
-            if excess > 1.1 || sector_use < 0.9 {
+            let exception = EXCEPTIONS.iter().find(|(case, ..)| *case == name);
+            let &(_, most, least_use) = exception.unwrap_or(&("", 1.1, 0.9));
+            if excess > most || sector_use < least_use {
                 misses.push(format!(
                     "{name}: {excess:.3} times the least bytes, {sector_use:.3} of sectors \
                      ({} bytes and {:.3} with no cache), {bank_conflicts} conflicts",

@@ -262,13 +262,6 @@ impl Kernel<'_> {
         let (schedule, header) = (self.schedule, self.slot_header());
         let mut values = pass.values.clone();
         if schedule.walk == Walk::Registers {
-            // What a tile holds is read again, which frees its registers in between.
-            let tiled = schedule.tiles.iter().map(|tile| tile.load);
-            for id in tiled.filter(|id| values.contains(id) && self.computed.contains(id)) {
-                self.body.each_slot(&header, |body| {
-                    emit!(body, "{} = {};", body.name(id), body.copies[&id]);
-                });
-            }
             values.retain(|&id| self.computed.insert(id));
         }
         let mut to_hold =

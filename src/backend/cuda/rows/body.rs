@@ -28,6 +28,8 @@ pub(super) struct Body<'a> {
     pub code: Code,
     /// Loads that have been copied to shared memory, and the expression that reads each back.
     pub copies: HashMap<ValueId, String>,
+    /// The same for elements of tiles, which are read at each use and so take no registers.
+    pub tiled: HashMap<ValueId, String>,
 }
 
 impl<'a> Body<'a> {
@@ -38,8 +40,8 @@ impl<'a> Body<'a> {
         vectors: &'a Vectors,
         signature: Signature,
     ) -> Self {
-        let (code, copies) = (Code::default(), HashMap::new());
-        Self { lowering, program, flow, vectors, signature, code, copies }
+        let (code, copies, tiled) = Default::default();
+        Self { lowering, program, flow, vectors, signature, code, copies, tiled }
     }
 
     pub fn c_type(&self, id: ValueId) -> &'static str {
@@ -64,7 +66,9 @@ impl<'a> Body<'a> {
         values: &[ValueId],
         finish: impl FnOnce(&mut Self),
     ) {
-        for &id in values {
+        let values: Vec<_> =
+            values.iter().copied().filter(|id| !self.tiled.contains_key(id)).collect();
+        for &id in &values {
             let lanes = if self.flow.scopes[id.0] == Scope::Lane { "[WIDTH]" } else { "" };
             emit!(self, "{} v{}[SLOTS]{lanes};", self.c_type(id), id.0);
         }
@@ -78,7 +82,7 @@ impl<'a> Body<'a> {
         });
         let for_indices = self.flow.ancestry(self.program, indices.collect());
         let (mut early, mut late) = (Vec::new(), Vec::new());
-        for &id in values {
+        for id in values {
             let is_read =
                 matches!(instruction(id), Instruction::Load(_) | Instruction::Gather { .. });
             let is_needed_early = for_indices.contains(&id);

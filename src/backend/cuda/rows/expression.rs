@@ -11,6 +11,9 @@ use crate::primitive::{Binary, Compare, Unary};
 impl Body<'_> {
     /// How the innermost loop refers to a value.
     pub fn name(&self, id: ValueId) -> String {
+        if let Some(element) = self.tiled.get(&id) {
+            return element.clone();
+        }
         match self.flow.scopes[id.0] {
             Scope::Outer => format!("v{}", id.0),
             Scope::Slot => format!("v{}[k]", id.0),

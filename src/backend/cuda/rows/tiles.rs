@@ -149,8 +149,11 @@ impl Body<'_> {
                  tile{name}.fetch(cells + {start}, {pointer} + {position}, {extent});
                  }}"
             );
-            let inside = if is_row_value { "live" } else { "mask.any()" };
-            self.copies.insert(load, format!("{inside} ? widen(tile{name}.at({cell})) : 0"));
+            let element = format!("widen(tile{name}.at({cell}))");
+            match is_row_value {
+                true => self.copies.insert(load, format!("live ? {element} : 0")),
+                false => self.tiled.insert(load, format!("(mask.any() ? {element} : 0)")),
+            };
         }
         // Placing a tile waits for it to arrive, so all are fetched first.
         tiles.iter().for_each(|tile| emit!(self, "tile{}.place();", tile.load.0));
