@@ -67,7 +67,7 @@ impl<'g> Tensor<'g> {
             let mut scores = self.matmul(keys.t()).widen() * (self.dim(-1) as f64).powf(-0.5);
             let shape = scores.shape();
             if let Some(bias) = mask.bias {
-                scores = scores + bias.widen().broadcast_to(&shape);
+                scores += bias.widen().broadcast_to(&shape);
             }
             if mask.causal {
                 let visible = self.graph.arange(self.dim(-2)).unsqueeze(1);

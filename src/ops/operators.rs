@@ -1,6 +1,7 @@
 //! Rust's operators on tensors. Integer `/` and `%` truncate, and give 0 for a divisor of 0.
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Not, Rem, Sub};
+use std::ops::{AddAssign, DivAssign, MulAssign, SubAssign};
 
 use super::Operand;
 use crate::graph::Tensor;
@@ -37,6 +38,25 @@ binary_operators! {
     BitAnd bitand And,
     BitOr bitor Or,
     BitXor bitxor Xor,
+}
+
+macro_rules! compound_operators {
+    ($($trait:ident $method:ident $plain:ident,)+) => {$(
+        /// Points this handle at a new tensor. Its copies, and any variable, stay as they are.
+        impl<'g, T: Operand<'g>> $trait<T> for Tensor<'g> {
+            #[track_caller]
+            fn $method(&mut self, other: T) {
+                *self = self.$plain(other);
+            }
+        }
+    )+};
+}
+
+compound_operators! {
+    AddAssign add_assign add,
+    SubAssign sub_assign sub,
+    MulAssign mul_assign mul,
+    DivAssign div_assign div,
 }
 
 impl Neg for Tensor<'_> {

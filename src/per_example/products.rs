@@ -69,7 +69,7 @@ impl<'g> Gradient<'g> {
         let [mut squared, mut size] = [squares, sizes].map(|parts| self.graph().concat(parts, 0));
         if let Some(shared) = self.shared() {
             squared = squared + 2.0 * self.terms_dot(shared) + shared.square().sum();
-            size = size + shared.square().sum().sqrt();
+            size += shared.square().sum().sqrt();
         }
         // Cancellation can leave a sum of products just below zero.
         let squared = squared.maximum(0.0);

@@ -245,12 +245,21 @@ fn a_scalar_flattens_and_an_empty_part_has_a_gradient() -> Result<()> {
 }
 
 #[test]
-fn a_borrowed_array_lists_sources() -> Result<()> {
-    let gradient: Body = |_, x| {
-        let sources = &[x];
-        x.square().grad(sources)[0]
-    };
-    assert_values(&run(3f32, gradient)?, [6.0]);
+fn compound_operators_change_only_their_own_handle() -> Result<()> {
+    let result = run(3f32, |g, x| {
+        let mut y = x;
+        y *= x;
+        y += 1.0;
+        y /= 2.0;
+        y -= x;
+        #[expect(
+            clippy::needless_borrows_for_generic_args,
+            reason = "a borrowed list must compile"
+        )]
+        let [dx] = y.grad(&[x]);
+        g.stack([x, y, dx], 0)
+    });
+    assert_values(&result?, [3.0, 2.0, 2.0]);
     Ok(())
 }
 
