@@ -110,3 +110,8 @@ pub fn in_own_process(scene: impl FnOnce() -> Result<()>) -> Result<String> {
     assert!(output.status.success(), "{output:?}");
     Ok(String::from_utf8(output.stdout).unwrap())
 }
+
+/// A file in `tests/fixtures`. Cargo runs tests in the package's folder.
+pub fn fixture(name: &str) -> std::path::PathBuf {
+    std::path::Path::new("tests/fixtures").join(name)
+}

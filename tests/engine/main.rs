@@ -8,8 +8,6 @@ mod traffic;
 mod workload;
 
 mod checkpoints;
-#[cfg(feature = "cli")]
-mod command;
 mod compiler;
 mod corners;
 mod counts;
@@ -30,7 +28,4 @@ mod random_graphs;
 mod random_models;
 mod state;
 
-/// A file in `tests/fixtures`. Cargo runs tests in the package's folder.
-fn fixture(name: &str) -> std::path::PathBuf {
-    std::path::Path::new("tests/fixtures").join(name)
-}
+use common::fixture;

@@ -1,0 +1,9 @@
+//! Models and datasets from files, the jobs that run on them, and the command.
+
+#[allow(dead_code, reason = "each test target uses a part")]
+#[path = "../common/mod.rs"]
+mod common;
+
+mod command;
+
+use common::fixture;
