@@ -179,6 +179,13 @@ impl<'a> ArrayFile<'a> {
         Ok(array)
     }
 
+    /// The stored type, the shape and the position in the file of one of [`names`](Self::names).
+    #[cfg(feature = "extract")]
+    pub fn locate(&self, name: &str) -> (Dtype, &[usize], u64) {
+        let TensorInfo { dtype, shape, data_offsets } = self.info(name);
+        (*dtype, shape, self.start + data_offsets.0 as u64)
+    }
+
     fn info(&self, name: &str) -> &TensorInfo {
         self.header.info(name).expect("the name came from the header")
     }

@@ -1,10 +1,16 @@
-//! Datasets in host memory, and files of arrays.
+//! Datasets in host memory and in files, and files of arrays.
 
 mod dataset;
 #[cfg(feature = "extract")]
 mod examples;
+#[cfg(feature = "extract")]
+mod files;
 
 pub use crate::array::{load_safetensors, save_safetensors};
 pub use dataset::{Batches, Dataset};
 #[cfg(feature = "extract")]
 pub(crate) use examples::Examples;
+#[cfg(feature = "extract")]
+pub use files::Source;
+#[cfg(feature = "extract")]
+pub(crate) use files::{Numbers, Slot, Target, Text, Texts};

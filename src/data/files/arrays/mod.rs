@@ -1,0 +1,135 @@
+//! Files of arrays whose first axis counts the examples.
+
+mod body;
+mod idx;
+mod npy;
+mod npz;
+
+use std::io::{Read, Take};
+use std::path::Path;
+
+use safetensors::Dtype;
+
+use self::body::{Body, Header};
+use super::column::Column;
+use super::element::{Encoding, Kind};
+use super::format::Stream;
+use super::names::quoted;
+use crate::array::ArrayFile;
+use crate::error::{Result, error};
+
+pub(super) use npz::open as npz;
+
+pub(super) trait Arrays {
+    /// Empty if the format holds one array, which has no name.
+    fn names(&self) -> Vec<String>;
+
+    /// Makes the first `limit` rows of an array readable.
+    fn column(&mut self, index: usize, limit: usize) -> Result<Column>;
+}
+
+pub(super) fn npy(stream: Stream<'_>) -> Box<dyn Arrays + '_> {
+    Box::new(Single { stream, header: npy::header })
+}
+
+pub(super) fn idx(stream: Stream<'_>) -> Box<dyn Arrays + '_> {
+    Box::new(Single { stream, header: idx::header })
+}
+
+pub(super) fn safetensors(path: &Path) -> Result<Box<dyn Arrays + '_>> {
+    Ok(Box::new(ArrayFile::open(path)?))
+}
+
+/// A header, and then one array.
+struct Single<'a> {
+    stream: Stream<'a>,
+    header: fn(&mut dyn Read, &Part<'_>) -> Result<Header>,
+}
+
+impl Arrays for Single<'_> {
+    fn names(&self) -> Vec<String> {
+        Vec::new()
+    }
+
+    fn column(&mut self, _: usize, limit: usize) -> Result<Column> {
+        let Stream { path, len, gzipped } = self.stream;
+        let (part, mut reader) = (Part { path, name: None }, self.stream.reader()?.take(u64::MAX));
+        let header = (self.header)(&mut reader, &part)?;
+        let start = consumed(&reader);
+        let body = match gzipped {
+            true => Body::Deflated { reader: &mut reader, compressed: len },
+            false => Body::InPlace { start, len: len.saturating_sub(start) },
+        };
+        header.column(body, &part, limit)
+    }
+}
+
+/// How much has been read through `take(u64::MAX)`.
+fn consumed<R>(reader: &Take<R>) -> u64 {
+    u64::MAX - reader.limit()
+}
+
+impl Arrays for ArrayFile<'_> {
+    fn names(&self) -> Vec<String> {
+        ArrayFile::names(self)
+    }
+
+    fn column(&mut self, index: usize, limit: usize) -> Result<Column> {
+        let name = &ArrayFile::names(self)[index];
+        let (part, (dtype, shape, start)) = (Part::named(self.path(), name), self.locate(name));
+        let kind = match dtype {
+            Dtype::F64 => Kind::F64,
+            Dtype::F32 => Kind::F32,
+            Dtype::F16 => Kind::F16,
+            Dtype::BF16 => Kind::BF16,
+            Dtype::I64 => Kind::I64,
+            Dtype::I32 => Kind::I32,
+            Dtype::I16 => Kind::I16,
+            Dtype::I8 => Kind::I8,
+            Dtype::U64 => Kind::U64,
+            Dtype::U32 => Kind::U32,
+            Dtype::U16 => Kind::U16,
+            Dtype::U8 => Kind::U8,
+            Dtype::BOOL => Kind::Bool,
+            _ => {
+                let error = error!(Format, "{part} has the unsupported type {dtype}");
+                return Err(error.help("convert it with `.float()` before saving"));
+            }
+        };
+        let encoding = Encoding { kind, big_endian: false };
+        let header = Header { encoding, shape: shape.to_vec(), column_major: false };
+        // Opening the file showed that it holds all that its header says.
+        let len = header.bytes(&part)?;
+        header.column(Body::InPlace { start, len }, &part, limit)
+    }
+}
+
+/// Which array a message is about.
+struct Part<'a> {
+    path: &'a Path,
+    name: Option<String>,
+}
+
+impl<'a> Part<'a> {
+    fn named(path: &'a Path, name: &str) -> Self {
+        Self { path, name: Some(format!("tensor {}", quoted(name))) }
+    }
+
+    fn read(&self, reader: &mut dyn Read, bytes: &mut [u8]) -> Result<()> {
+        reader.read_exact(bytes).map_err(|cause| self.unreadable(cause))
+    }
+
+    fn unreadable(&self, cause: std::io::Error) -> crate::Error {
+        let error = super::storage::unreadable(self.path, cause);
+        self.name.iter().fold(error, |error, name| error.detail(format_args!("in {name}")))
+    }
+}
+
+impl std::fmt::Display for Part<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match &self.name {
+            Some(name) => write!(f, "{name} of {}", self.path.display()),
+            None => self.path.display().fmt(f),
+        }
+    }
+}

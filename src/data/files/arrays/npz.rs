@@ -1,0 +1,83 @@
+//! `.npz`: a zip archive of `.npy` files.
+
+use std::fs::File;
+use std::io::{self, BufReader, Read};
+use std::path::Path;
+
+use zip::result::ZipError;
+use zip::{CompressionMethod, ZipArchive};
+
+use super::{Arrays, Body, Part, consumed, npy};
+use crate::data::files::column::Column;
+use crate::data::files::format::SAVE;
+use crate::data::files::storage;
+use crate::error::{Error, Result, error};
+
+struct Npz<'a> {
+    path: &'a Path,
+    archive: ZipArchive<BufReader<File>>,
+    /// Each array's name, and its position in the archive.
+    members: Vec<(String, usize)>,
+}
+
+pub(in crate::data::files) fn open(path: &Path) -> Result<Box<dyn Arrays + '_>> {
+    let file = BufReader::new(storage::open(path)?);
+    let archive = ZipArchive::new(file).map_err(|cause| damaged(path, cause))?;
+    let files: Vec<_> = archive.file_names_raw().map(String::from_utf8_lossy).collect();
+    let arrays = files.iter().enumerate().filter(|(_, file)| !file.starts_with("__MACOSX/"));
+    let members: Vec<_> =
+        arrays.filter_map(|(at, file)| Some((file.strip_suffix(".npy")?.to_owned(), at))).collect();
+    if members.is_empty() {
+        let holds = |ending: &str| files.iter().any(|file| file.ends_with(ending));
+        let (what, help) = if holds("workbook.xml") {
+            ("an Excel workbook, which cannot be read", "save the sheet as CSV")
+        } else if holds("data.pkl") {
+            ("a pickle from `torch.save`, which cannot be read", SAVE)
+        } else {
+            ("a zip archive with no NumPy arrays", "unzip it, and name the file of data")
+        };
+        return Err(error!(Format, "{} is {what}", path.display()).help(help));
+    }
+    Ok(Box::new(Npz { path, archive, members }))
+}
+
+impl Arrays for Npz<'_> {
+    fn names(&self) -> Vec<String> {
+        self.members.iter().map(|(name, _)| name.clone()).collect()
+    }
+
+    fn column(&mut self, index: usize, limit: usize) -> Result<Column> {
+        let (name, position) = &self.members[index];
+        let part = Part::named(self.path, name);
+        let on_disk = self.path.metadata().map_err(|cause| part.unreadable(cause))?.len();
+        let member = self.archive.by_index(*position).map_err(|cause| damaged(self.path, cause))?;
+        let is_stored = member.compression() == CompressionMethod::Stored;
+        let (start, compressed) = (member.data_start(), member.compressed_size().min(on_disk));
+
+        let mut reader = member.take(u64::MAX);
+        let header = npy::header(&mut reader, &part)?;
+        let Some(start) = start.filter(|_| is_stored) else {
+            return header.column(Body::Deflated { reader: &mut reader, compressed }, &part, limit);
+        };
+        let skipped = consumed(&reader);
+        let len = compressed.min(on_disk.saturating_sub(start)).saturating_sub(skipped);
+        let column = header.column(Body::InPlace { start: start + skipped, len }, &part, limit)?;
+        if column.len <= limit {
+            // Reaching the end compares the checksum.
+            io::copy(&mut reader, &mut io::sink()).map_err(|cause| part.unreadable(cause))?;
+        }
+        Ok(column)
+    }
+}
+
+fn damaged(path: &Path, cause: ZipError) -> Error {
+    match cause {
+        ZipError::Io(cause) => storage::unreadable(path, cause),
+        ZipError::InvalidArchive(_) => {
+            error!(Format, "{} is truncated or damaged: {cause}", path.display())
+                .help("copy or download it again")
+        }
+        _ => error!(Format, "{} cannot be read: {cause}", path.display())
+            .help("save it with `numpy.savez` or `numpy.savez_compressed`"),
+    }
+}

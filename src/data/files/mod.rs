@@ -1,0 +1,38 @@
+//! Datasets in files.
+//!
+//! A row-major array is read where it lies. Everything else is converted once, in a streaming pass
+//! that checks it, into an anonymous temporary file that is then read the same way. So memory is
+//! flat in the number of examples, access is random, and every fault is found before a job starts.
+
+mod arrays;
+mod column;
+mod element;
+mod fields;
+mod format;
+mod names;
+mod numbers;
+mod shapes;
+mod source;
+mod storage;
+mod tables;
+mod target;
+mod texts;
+
+pub(crate) use numbers::{Numbers, Slot};
+pub use source::Source;
+pub(crate) use target::Target;
+pub(crate) use texts::{Text, Texts};
+
+/// What is refused at once. Each is far above real use, and is stated in `docs/data.md`.
+mod limits {
+    /// The numbers in one example of one tensor.
+    pub const EXAMPLE_ELEMENTS: usize = 1 << 26;
+    /// The axes of an array, and the depth of nested lists.
+    pub const AXES: usize = 32;
+    pub const NPY_HEADER_BYTES: usize = 1 << 16;
+    /// One row of a text file, with any line breaks inside its quotes.
+    pub const ROW_BYTES: usize = 64 << 20;
+    pub const COLUMNS: usize = 1 << 20;
+    /// The most that deflate can expand its input.
+    pub const INFLATION: u64 = 1032;
+}

@@ -1,0 +1,77 @@
+//! Where a dataset is, and how to read it.
+
+use std::path::{Path, PathBuf};
+
+use crate::error::{Result, ensure};
+
+/// A dataset in a file: safetensors, `.npz`, `.npy`, IDX, CSV, TSV, JSON Lines or Parquet.
+///
+/// Nothing is read until a job opens it. The format is told from the file's contents.
+///
+/// ```
+/// use pergrad::data::Source;
+///
+/// let digits = Source::new("train-images-idx3-ubyte.gz")
+///     .labels("train-labels-idx1-ubyte.gz")
+///     .normalize(0.0, 255.0)
+///     .limit(1000);
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+#[must_use]
+pub struct Source {
+    pub(crate) path: PathBuf,
+    pub(crate) labels: Option<PathBuf>,
+    pub(crate) target: Option<String>,
+    /// The mean and the standard deviation.
+    pub(crate) normalize: Option<(f64, f64)>,
+    pub(crate) limit: Option<usize>,
+}
+
+impl Source {
+    /// Every example in this file, unchanged.
+    pub fn new(path: impl Into<PathBuf>) -> Self {
+        Self { path: path.into(), labels: None, target: None, normalize: None, limit: None }
+    }
+
+    /// Takes the targets from a second file, in any of the formats.
+    pub fn labels(self, path: impl Into<PathBuf>) -> Self {
+        Self { labels: Some(path.into()), ..self }
+    }
+
+    /// Names the tensor or column of targets. By default it is `target`, else `label` or `labels`.
+    ///
+    /// Several columns of a table, separated by commas, make one vector.
+    pub fn target(self, name: impl Into<String>) -> Self {
+        Self { target: Some(name.into()), ..self }
+    }
+
+    /// Feeds `(x - mean) / std` to the model's floating-point inputs.
+    pub fn normalize(self, mean: f64, std: f64) -> Self {
+        Self { normalize: Some((mean, std)), ..self }
+    }
+
+    /// Uses only the first `examples` examples.
+    pub fn limit(self, examples: usize) -> Self {
+        Self { limit: Some(examples), ..self }
+    }
+
+    /// Every file that is read.
+    pub(crate) fn paths(&self) -> impl Iterator<Item = &Path> {
+        std::iter::once(self.path.as_path()).chain(self.labels.as_deref())
+    }
+
+    pub(super) fn max_examples(&self) -> usize {
+        self.limit.unwrap_or(usize::MAX)
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        ensure!(self.limit != Some(0), InvalidArgument, "`--limit` must be at least 1");
+        let (mean, std) = self.normalize.unwrap_or((0.0, 1.0));
+        ensure!(
+            mean.is_finite() && std.is_finite() && std > 0.0,
+            InvalidArgument,
+            "`--normalize` needs a finite mean and a standard deviation above 0, got {mean},{std}"
+        );
+        Ok(())
+    }
+}

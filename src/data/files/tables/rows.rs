@@ -1,0 +1,57 @@
+//! One pass over a table, which knows where it is.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::{Fault, Table};
+use crate::data::files::column::{Origin, place, with_part};
+use crate::data::files::names::Names;
+use crate::data::files::storage::Spool;
+use crate::error::{Error, Result, ensure, error};
+
+pub(in crate::data::files) struct Rows<'a> {
+    pub table: Box<dyn Table + 'a>,
+    pub names: Names<'a>,
+    limit: usize,
+    /// The rows so far, with the current one.
+    count: usize,
+    lines: Option<Spool>,
+}
+
+impl<'a> Rows<'a> {
+    /// Starts on the first row.
+    pub fn new(table: Box<dyn Table + 'a>, path: &'a Path, limit: usize) -> Result<Self> {
+        let names = Names { path, noun: "column", all: table.names().to_vec() };
+        let lines = table.line().map(|_| Spool::new(path)).transpose()?;
+        let mut rows = Self { table, names, limit, count: 0, lines };
+        ensure!(rows.advance()?, Format, "{} has no examples, only a header", path.display());
+        Ok(rows)
+    }
+
+    pub fn advance(&mut self) -> Result<bool> {
+        if self.count == self.limit || !self.table.advance()? {
+            return Ok(false);
+        }
+        self.count += 1;
+        if let (Some(lines), Some(line)) = (&mut self.lines, self.table.line()) {
+            lines.write_word(line)?;
+        }
+        self.table.check_row().map_err(|fault| self.error(&[], fault))?;
+        Ok(true)
+    }
+
+    /// An error about some columns of the current row, or with none, about the whole row.
+    pub fn error(&self, columns: &[usize], fault: Fault) -> Error {
+        let row = place(self.names.path, self.table.line(), self.count - 1);
+        let part = (!columns.is_empty()).then(|| self.names.part(columns));
+        let error = error!(Format, "{}: {}", with_part(row, part.as_deref()), fault.problem);
+        fault.help.into_iter().fold(error, Error::help)
+    }
+
+    /// The number of rows that were read, where they came from, and their columns.
+    pub fn finish(self) -> Result<(usize, Origin, Names<'a>)> {
+        self.table.finish()?;
+        let lines = self.lines.map(Spool::finish).transpose()?.map(Arc::new);
+        Ok((self.count, Origin { path: self.names.path.to_owned(), lines }, self.names))
+    }
+}
