@@ -24,6 +24,9 @@
 //! # Ok::<(), pergrad::Error>(())
 //! ```
 
+// Some of the engine is used only by the tool, and a build with every feature finds what nothing uses.
+#![cfg_attr(not(feature = "extract"), allow(dead_code, unused_imports))]
+
 mod array;
 mod autodiff;
 mod backend;

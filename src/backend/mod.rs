@@ -21,6 +21,9 @@ pub(crate) trait Backend: Send {
 
     fn write_variable(&mut self, index: usize, bytes: &[u8]) -> Result<()>;
 
+    /// The bytes that could still be allocated, if that can be told.
+    fn free_memory(&self) -> Option<usize>;
+
     /// Does all the compiling and allocating that running `plan` needs.
     fn load(&mut self, plan: Arc<Plan>) -> Result<Executable>;
 

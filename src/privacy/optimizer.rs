@@ -9,7 +9,7 @@ use super::phase::total_steps;
 use super::sums::Sums;
 use super::{Accountant, Phase, PrivateOptions};
 use crate::data::Dataset;
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::graph::{Graph, Tensor};
 use crate::optim::Optimizer;
 use crate::runtime::Store;
@@ -65,6 +65,11 @@ impl<'a, const N: usize> PrivateOptimizer<'a, N> {
         data: &'a Dataset<N>,
         loss: impl for<'g> FnMut(&'g Graph, [Tensor<'g>; N]) -> Tensor<'g> + Send + 'a,
     ) -> Result<Self> {
+        if store.allows_tf32() {
+            let error =
+                error!(InvalidArgument, "TF32 could carry a gradient past its clipping bound");
+            return Err(error.help("train privately in a store without `Options::tf32`"));
+        }
         let scales = options.scales()?;
         let pace = options.pace(scales.expected_batch_size, data.len())?;
         let PrivateOptions { optimizer, accountant, insecure_seed, .. } = options;

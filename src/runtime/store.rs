@@ -156,6 +156,20 @@ impl Store {
         Ok(())
     }
 
+    pub(crate) fn allows_tf32(&self) -> bool {
+        self.options.backend.tf32
+    }
+
+    /// The bytes that all the variables take.
+    pub(crate) fn bytes(&self) -> usize {
+        self.variables.iter().map(|(_, info)| info.ty.bytes()).sum()
+    }
+
+    /// The bytes that the device could still allocate, if it can tell.
+    pub(crate) fn free_memory(&self) -> Option<usize> {
+        self.backend.free_memory()
+    }
+
     pub(crate) fn ty(&self, variable: Variable) -> Result<&TensorType> {
         Ok(&self.variables.get(variable)?.ty)
     }

@@ -398,6 +398,9 @@ fn impossible_training_is_refused_before_any_step() -> Result<()> {
     assert_fails(probe.private(&too_wide, noisy), ErrorKind::Shape, &[]);
     assert_eq!(spent(&probe.store)?, []);
 
+    let mut rounding = Probe::new(Target::cpu().with(|options| options.tf32(true)), 2)?;
+    assert_fails(rounding.private(&data, noisy), ErrorKind::InvalidArgument, &["TF32"]);
+
     let (private, other) = (probe.private(&data, noisy)?, Target::cpu().store()?);
     assert_fails(private.epsilon(&other, 1e-5), ErrorKind::InvalidArgument, &["another store"]);
     Ok(())

@@ -112,6 +112,10 @@ impl Backend for Cpu {
         Ok(())
     }
 
+    fn free_memory(&self) -> Option<usize> {
+        memory::available()
+    }
+
     fn load(&mut self, plan: Arc<Plan>) -> Result<Executable> {
         // Grown first, so that a plan that can never fit is refused before any table is built.
         self.arena.grow(plan.arena_bytes, ARENA)?;

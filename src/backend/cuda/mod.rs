@@ -124,6 +124,10 @@ impl Backend for Cuda {
         self.watch(self.stream.write(self.variables[index].address, bytes))
     }
 
+    fn free_memory(&self) -> Option<usize> {
+        self.stream.device.free_memory().ok()
+    }
+
     fn load(&mut self, plan: Arc<Plan>) -> Result<Executable> {
         let _span = tracing::debug_span!("cuda_load", steps = plan.steps.len()).entered();
         self.ensure_healthy()?;

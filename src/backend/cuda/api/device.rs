@@ -110,6 +110,11 @@ impl Device {
         Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(device))))
     }
 
+    pub fn free_memory(&self) -> Result<usize> {
+        self.bind()?;
+        check("measure free memory", result::mem_get_info()).map(|(free, _total)| free)
+    }
+
     /// Makes the context current on this thread.
     pub(super) fn bind(&self) -> Result<()> {
         // SAFETY: the context is never released.
