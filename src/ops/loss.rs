@@ -43,8 +43,8 @@ impl Tensor<'_> {
 
     /// The binary cross-entropy of logits against probabilities, elementwise and without overflow.
     #[track_caller]
-    pub fn binary_cross_entropy(self, targets: Self) -> Self {
-        self.op("binary_cross_entropy", || {
+    pub fn binary_cross_entropy_with_logits(self, targets: Self) -> Self {
+        self.op("binary_cross_entropy_with_logits", || {
             let (x, p) = self.with_targets(targets)?;
             // A weight of zero silences its term, even where the term is infinite.
             let term = |weight: Self, x: Self| {

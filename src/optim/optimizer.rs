@@ -297,7 +297,7 @@ fn clip_jointly<'g>(gradients: &mut [Tensor<'g>], masks: &[Option<Tensor<'g>>], 
     let Some(total) = squares.reduce(|total, square| total + square) else { return };
     let scale = (bound / (total.sqrt() + 1e-6)).minimum(1.0);
     for gradient in gradients {
-        *gradient = *gradient * scale.cast(gradient.dtype());
+        *gradient *= scale.cast(gradient.dtype());
     }
 }
 

@@ -252,10 +252,6 @@ fn compound_operators_change_only_their_own_handle() -> Result<()> {
         y += 1.0;
         y /= 2.0;
         y -= x;
-        #[expect(
-            clippy::needless_borrows_for_generic_args,
-            reason = "a borrowed list must compile"
-        )]
         let [dx] = y.grad(&[x]);
         g.stack([x, y, dx], 0)
     });

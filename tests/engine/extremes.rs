@@ -34,7 +34,7 @@ const CASES: &[Case] = &[
         NEGATION,
         ZERO,
     ),
-    ("bce", |x| x.binary_cross_entropy(x.full_like(0.25)), [-0.25, 0.0], [0.75, 0.0]),
+    ("bce", |x| x.binary_cross_entropy_with_logits(x.full_like(0.25)), [-0.25, 0.0], [0.75, 0.0]),
     ("huber_loss", |x| x.huber_loss(x.full_like(0.0), 1.0), [-1.0, -0.5], [1.0, -0.5]),
 ];
 

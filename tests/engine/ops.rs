@@ -113,7 +113,7 @@ const FUNCTIONS: &[(&str, Function)] = &[
     ("attention_masked", |_, x| x[0].attention(x[1], x[2], AttentionMask::none().allow(x[3]))),
     ("cross_entropy", |_, x| x[0].cross_entropy(x[1])),
     ("nll_loss", |_, x| x[0].nll_loss(x[1])),
-    ("bce", |_, x| x[0].binary_cross_entropy(x[1])),
+    ("bce", |_, x| x[0].binary_cross_entropy_with_logits(x[1])),
     ("squared_error", |_, x| x[0].squared_error(x[1])),
     ("absolute_error", |_, x| x[0].absolute_error(x[1])),
     ("huber_loss", |_, x| x[0].huber_loss(x[1], 0.75)),
@@ -250,7 +250,7 @@ fn scaled_loss<'g>(
     let (g, mut x) = (scale.graph(), x.to_vec());
     for (i, x) in x.iter_mut().filter(|x| x.dtype().is_float()).enumerate() {
         if scaled.is_none_or(|scaled| scaled == i) {
-            *x = *x * scale.reshape([]);
+            *x *= scale.reshape([]);
         }
     }
     ((case.function)(g, &x) * g.constant(case.seed.clone().unwrap()) * scale).sum()
