@@ -207,7 +207,25 @@ impl<'g> PerExample<'g> {
     /// The dot product of every two examples' gradients: `[B, B]`.
     #[track_caller]
     pub fn gram(&self) -> Tensor<'g> {
-        self.one("gram", || Ok(self.over_parameters(|_, each| each.gram())))
+        self.gram_with(self)
+    }
+
+    /// The dot product of each example's gradient with that of each example in `other`: `[B, B']`.
+    ///
+    /// Both must be for the same parameters. Their losses and their examples' shapes may differ.
+    #[track_caller]
+    pub fn gram_with(&self, other: &Self) -> Tensor<'g> {
+        self.one("gram", || {
+            let same = self.parameters == other.parameters;
+            ensure!(
+                same,
+                InvalidArgument,
+                "the two sets of gradients are for different parameters"
+            );
+            self.losses.graph.expect_unsealed(&[other.losses])?;
+            let gram = self.over_parameters(|index, each| each.gram(&other.gradients[index]));
+            Ok(gram.after([other.losses]))
+        })
     }
 
     /// A random projection of each example's gradient: `[B, dimensions]`.

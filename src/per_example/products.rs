@@ -19,7 +19,7 @@ impl<'g> Gradient<'g> {
     pub fn norms(&self) -> Norms<'g> {
         let build = || {
             let factors = self.factors();
-            let factored = factors.as_deref().map(|all| pair_cost(all) + self.patch_cost());
+            let factored = factors.as_deref().map(|all| pair_cost(all, all) + self.patch_cost());
             let form = self.choose("norms", factored, self.dense_cost());
             match factors.filter(|_| form == Form::Factored) {
                 Some(factors) => self.factored_norms(&factors),
@@ -62,8 +62,7 @@ impl<'g> Gradient<'g> {
             let zeros = self.zeros([range.len()]);
             (total(products).unwrap_or(zeros), total(sizes).unwrap_or(zeros))
         };
-        let longest = positions().max().unwrap_or(0);
-        let ranges = split(self.batch(), self.chunk_elements() / longest.pow(2).max(1));
+        let ranges = split(self.batch(), self.chunk_elements() / longest(factors).pow(2).max(1));
         let (squares, sizes): (Vec<_>, Vec<_>) = ranges.into_iter().map(some).unzip();
         // `size` is the norm that there would be if nothing cancelled.
         let [mut squared, mut size] = [squares, sizes].map(|parts| self.graph().concat(parts, 0));
@@ -123,68 +122,81 @@ impl<'g> Gradient<'g> {
             .unwrap_or(self.zeros([self.batch()]))
     }
 
-    /// `[B, B]`
-    pub fn gram(&self) -> Tensor<'g> {
-        let (batch, factors) = (self.batch(), self.factors());
-        let chunks = self.ranges().len().min(MAX_GRAM_CHUNKS);
-        let factored =
-            factors.as_deref().map(|factors| batch * pair_cost(factors) + self.patch_cost());
-        let dense = self.dense_cost() * chunks.div_ceil(2) + batch * self.one.numel();
+    /// `[B, B']`: each example with each of `other`, which may be `self`.
+    pub fn gram(&self, other: &Self) -> Tensor<'g> {
+        let chunks = [self, other].map(|side| side.ranges().len().min(MAX_GRAM_CHUNKS));
+        let factors = self.factors().zip(other.factors()).filter(|(own, others)| {
+            own.first().zip(others.first()).is_none_or(|(a, b)| a[0].width() == b[0].width())
+        });
+        let factored = factors.as_ref().map(|(own, others)| {
+            other.batch().saturating_mul(pair_cost(own, others)).saturating_add(self.patch_cost())
+        });
+        let dense = self.dense_cost() * chunks[1].div_ceil(2) + other.batch() * self.one.numel();
         let form = self.choose("Gram matrix", factored, dense);
         match factors.filter(|_| form == Form::Factored) {
-            Some(factors) => self.factored_gram(&factors),
-            None => self.dense_gram(chunks),
+            Some((own, others)) => self.factored_gram(other, &own, &others),
+            None => self.dense_gram(other, chunks),
         }
     }
 
-    fn factored_gram(&self, factors: &[[Factor<'g>; 2]]) -> Tensor<'g> {
-        let batch = self.batch();
+    fn factored_gram(
+        &self,
+        other: &Self,
+        own: &[[Factor<'g>; 2]],
+        others: &[[Factor<'g>; 2]],
+    ) -> Tensor<'g> {
+        let columns = other.batch();
         // All positions of all examples, as if they were one example's.
         let pooled = |x: Tensor<'g>| x.merge_axes(0, 2).unsqueeze(0);
-        let longest = factors.iter().map(|[left, _]| left.positions()).max().unwrap_or(0);
         let rows = |range: Range<usize>| {
-            let pairs = factors.iter().flat_map(|a| factors.iter().map(move |b| (a, b)));
+            let pairs = own.iter().flat_map(|a| others.iter().map(move |b| (a, b)));
             let blocks = pairs.map(|(a, b)| {
-                let shape = [range.len(), a[0].positions(), batch, b[0].positions()];
+                let shape = [range.len(), a[0].positions(), columns, b[0].positions()];
                 let a = a.map(|side| side.map(|x| pooled(x.slice(0, range.clone()))));
                 let products = self.position_products(a, b.map(|side| side.map(pooled)));
                 products.reshape(shape).sum_over([1, 3])
             });
-            total(blocks).unwrap_or(self.zeros([range.len(), batch]))
+            total(blocks).unwrap_or(self.zeros([range.len(), columns]))
         };
-        let ranges = split(batch, self.chunk_elements() / (batch * longest.pow(2)).max(1));
+        let row_elements = columns * longest(own) * longest(others);
+        let ranges = split(self.batch(), self.chunk_elements() / row_elements.max(1));
         let gram = self.graph().concat(ranges.into_iter().map(rows), 0);
-        self.shared().map_or(gram, |shared| {
-            let cross = self.terms_dot(shared);
-            gram + cross + cross.unsqueeze(1) + shared.square().sum()
-        })
+        let shared = [
+            self.shared().map(|shared| other.terms_dot(shared)),
+            other.shared().map(|shared| self.terms_dot(shared).unsqueeze(1)),
+            self.shared().zip(other.shared()).map(|(a, b)| (a * b).sum()),
+        ];
+        shared.into_iter().flatten().fold(gram, |gram, part| gram + part)
     }
 
-    fn dense_gram(&self, chunks: usize) -> Tensor<'g> {
-        let ranges = split(self.batch(), self.batch().div_ceil(chunks));
+    fn dense_gram(&self, other: &Self, chunks: [usize; 2]) -> Tensor<'g> {
+        let [rows, columns] = [(self, chunks[0]), (other, chunks[1])]
+            .map(|(side, chunks)| split(side.batch(), side.batch().div_ceil(chunks)));
+        let symmetric = std::ptr::eq(self, other);
         let mut blocks: Vec<Vec<Tensor<'g>>> = Vec::new();
-        for (i, range) in ranges.iter().enumerate() {
-            let own = self.dense(range.clone());
+        for (i, range) in rows.into_iter().enumerate() {
+            let own = self.dense(range);
             let block = |j: usize| match j.cmp(&i) {
-                Ordering::Less => blocks[j][i].t(),
-                Ordering::Equal => own.product(own.t(), true),
-                Ordering::Greater => own.product(self.dense(ranges[j].clone()).t(), true),
+                Ordering::Less if symmetric => blocks[j][i].t(),
+                Ordering::Equal if symmetric => own.product(own.t(), true),
+                _ => own.product(other.dense(columns[j].clone()).t(), true),
             };
-            let row = (0..ranges.len()).map(block).collect();
+            let row = (0..columns.len()).map(block).collect();
             blocks.push(row);
         }
         self.graph().concat(blocks.into_iter().map(|row| self.graph().concat(row, 1)), 0)
     }
 }
 
-/// The multiplications in the products of every two positions of one example.
-fn pair_cost(factors: &[[Factor<'_>; 2]]) -> usize {
+fn longest(factors: &[[Factor<'_>; 2]]) -> usize {
+    factors.iter().map(|[left, _]| left.positions()).max().unwrap_or(0)
+}
+
+/// The multiplications in the products of every position of one example with every one of another.
+fn pair_cost(own: &[[Factor<'_>; 2]], others: &[[Factor<'_>; 2]]) -> usize {
     let pair = |a: &[Factor<'_>; 2], b: &[Factor<'_>; 2]| {
         let work = a[0].work().min(b[0].work()) + a[1].work().min(b[1].work());
         a[0].positions().saturating_mul(b[0].positions()).saturating_mul(work)
     };
-    factors
-        .iter()
-        .flat_map(|a| factors.iter().map(move |b| pair(a, b)))
-        .fold(0, usize::saturating_add)
+    own.iter().flat_map(|a| others.iter().map(move |b| pair(a, b))).fold(0, usize::saturating_add)
 }

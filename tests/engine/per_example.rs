@@ -250,6 +250,33 @@ fn projections_favour_no_shape(on: Target) -> Result<()> {
     Ok(())
 }
 
+/// A tied head and weight decay give every kind of term.
+fn a_gram_matrix_joins_batches_of_different_lengths(on: Target) -> Result<()> {
+    let mut store = on.store()?;
+    let layer = Embedding::new(&mut store, "table", 7, 4)?;
+    let table = layer.weight;
+    let (short, long) = (array![[1i64, 2], [3, 3], [0, 6]], array![[2i64, 5, 1], [4, 4, 6]]);
+    let mut program = Program::new(|g, batches: [_; 2]| {
+        let loss = |[ids]: [_; 1]| {
+            let logits = layer.forward(ids).tanh().matmul(g.read(table).t());
+            logits.cross_entropy(ids).sum() + 0.1 * g.read(table).square().sum()
+        };
+        let gram = |form| {
+            let each = |ids| g.per_example([table], [ids], loss).prefer(form).chunk_elements(30);
+            each(batches[0]).gram_with(&each(batches[1]))
+        };
+        let [rows, columns] = batches.map(|ids| {
+            let alone = |i| loss([ids.slice(0, i..=i)]).grad(table).flatten(0);
+            g.stack((0..ids.dim(0)).map(alone), 0)
+        });
+        [gram(Form::Factored), gram(Form::Dense), rows.matmul(columns.t())]
+    });
+    let [factored, dense, expected] = program.run(&mut store, (&short, &long))?;
+    assert_eq!(difference(&factored, &expected, 1e-5), None);
+    assert_eq!(difference(&dense, &expected, 1e-5), None);
+    Ok(())
+}
+
 fn norms_can_be_differentiated(on: Target) -> Result<()> {
     let mut store = on.with(|options| options.parameter_dtype(DType::F64)).store()?;
     let (layer, parameters) = (Linear::new(&mut store, "layer", 2, 3)?, store.parameters());
@@ -278,6 +305,7 @@ on_every_device!(
     half_precision_norms_neither_overflow_nor_stall,
     an_example_that_is_not_finite_spoils_no_other,
     projections_favour_no_shape,
+    a_gram_matrix_joins_batches_of_different_lengths,
     norms_can_be_differentiated,
 );
 
