@@ -174,7 +174,10 @@ fn weighted(result: Tensor<'_>) -> Tensor<'_> {
 /// The derivative at `x` by extrapolated central differences, and how far rounding could move it.
 ///
 /// `function` gives its value, and the size of the terms that were summed into it.
-fn derivative(x: f64, mut function: impl FnMut(f64) -> Result<(f64, f64)>) -> Result<(f64, f64)> {
+pub(crate) fn derivative(
+    x: f64,
+    mut function: impl FnMut(f64) -> Result<(f64, f64)>,
+) -> Result<(f64, f64)> {
     let (mut slope, mut estimate) = (f64::NAN, f64::NAN);
     let mut best = (f64::INFINITY, f64::NAN, 0.0);
     for attempt in 0..MAX_STEPS {

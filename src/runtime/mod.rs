@@ -12,6 +12,7 @@ mod summary;
 
 pub use checkpoint::WeightOptions;
 pub use device::Device;
+pub(crate) use gradient_check::derivative;
 pub use gradient_check::{GradientReport, check_gradients};
 pub use inputs::{Input, Inputs};
 pub use options::Options;

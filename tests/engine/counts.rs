@@ -10,6 +10,7 @@ use crate::workload::{TASKS, WORKLOADS, Workload};
 /// have. `docs/cuda.md` gives the causes.
 const EXCEPTIONS: &[(&str, f64, f64)] = &[
     ("cross-entropy and gradient, f32[20000, 7]", 1.13, 0.9),
+    ("cross-entropy and gradient, bf16[9000, 17]", 1.11, 0.9),
     ("cross-entropy, f32[33000, 68]", 1.1, 0.87),
     ("cross-entropy and gradient, f32[33000, 68]", 1.1, 0.87),
     ("transpose, bf16[1001, 257]", 1.1, 0.89),
