@@ -12,6 +12,7 @@ pub struct Embedding {
     /// `[rows, width]`, drawn from the standard normal distribution.
     pub weight: Variable,
     padding: Option<usize>,
+    transposed: bool,
 }
 
 impl Embedding {
@@ -19,7 +20,7 @@ impl Embedding {
     pub fn new(store: &mut Store, name: &str, rows: usize, width: usize) -> Result<Self> {
         let weight =
             store.parameter(&format!("{name}.weight"), &[rows, width], Init::Normal(1.0))?;
-        Ok(Self { weight, padding: None })
+        Ok(Self::from_variable(weight, None))
     }
 
     /// Adds `{name}.weight`, whose row `padding` starts as zeros and gets no gradient from this layer.
@@ -39,7 +40,17 @@ impl Embedding {
         let mut table = store.initial_value(&name, &[rows, width], Init::Normal(1.0))?;
         let row_bytes = width * table.dtype().size();
         table.bytes_mut()[padding * row_bytes..][..row_bytes].fill(0);
-        Ok(Self { weight: store.variable(&name, table)?, padding: Some(padding) })
+        Ok(Self::from_variable(store.variable(&name, table)?, Some(padding)))
+    }
+
+    pub(crate) fn from_variable(weight: Variable, padding: Option<usize>) -> Self {
+        Self { weight, padding, transposed: false }
+    }
+
+    /// The same layer, for a weight that is `[width, rows]`.
+    #[cfg(feature = "pretrained")]
+    pub(crate) fn transposed(self) -> Self {
+        Self { transposed: true, ..self }
     }
 
     /// Maps integers of any shape to `[.., width]`, in the weight's type.
@@ -49,7 +60,8 @@ impl Embedding {
     pub fn forward<'g>(&self, indices: Tensor<'g>) -> Tensor<'g> {
         layer(self.weight, indices, || {
             let indices = indices.as_indices("index")?;
-            let rows = indices.graph.read(self.weight).take(0, indices);
+            let table = indices.graph.read(self.weight);
+            let rows = if self.transposed { table.t() } else { table }.take(0, indices);
             // Masking the rows that were taken, and not the table, keeps per-example gradients factored.
             Ok(self.padding.map_or(rows, |padding| {
                 indices.eq(padding as f64).unsqueeze(-1).select(rows.stop_gradient(), rows)

@@ -13,6 +13,7 @@ pub struct Linear {
     pub weight: Variable,
     /// `[outputs]`
     pub bias: Option<Variable>,
+    transposed: bool,
 }
 
 impl Linear {
@@ -40,7 +41,13 @@ impl Linear {
 
     /// A layer over variables that exist already, such as an output head tied to an embedding.
     pub fn from_variables(weight: Variable, bias: Option<Variable>) -> Self {
-        Self { weight, bias }
+        Self { weight, bias, transposed: false }
+    }
+
+    /// The same layer, for a weight that is `[inputs, outputs]`.
+    #[cfg(feature = "pretrained")]
+    pub(crate) fn transposed(self) -> Self {
+        Self { transposed: true, ..self }
     }
 
     /// Maps `[.., inputs]` to `[.., outputs]`.
@@ -51,7 +58,8 @@ impl Linear {
 
     /// [`forward`](Self::forward), as a part of another layer.
     pub(super) fn project<'g>(&self, x: Tensor<'g>) -> Result<Tensor<'g>> {
-        let y = x.linear(read_like(self.weight, x), None);
+        let weight = read_like(self.weight, x);
+        let y = if self.transposed { x.matmul(weight) } else { x.linear(weight, None) };
         self.bias.map_or(Ok(y), |bias| Ok(y + per_feature(bias, y)?))
     }
 }

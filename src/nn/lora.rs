@@ -2,7 +2,7 @@
 
 use super::{Linear, layer};
 use crate::error::{Result, ensure, error};
-use crate::graph::Tensor;
+use crate::graph::{Tensor, Variable};
 use crate::runtime::{Init, Store};
 
 /// A frozen [`Linear`] with a trainable low-rank correction: `base(x) + scale * b(a(x))`.
@@ -54,8 +54,12 @@ impl Lora {
         for frozen in [base.weight].into_iter().chain(base.bias) {
             store.set_trainable(frozen, false)?;
         }
-        let (b, scale) = (Linear::from_variables(b, None), alpha / rank as f64);
-        Ok(Self { base, a, b, scale, dropout: 0.0 })
+        Ok(Self::from_variables(base, [a.weight, b], alpha / rank as f64))
+    }
+
+    pub(crate) fn from_variables(base: Linear, factors: [Variable; 2], scale: f64) -> Self {
+        let [a, b] = factors.map(|weight| Linear::from_variables(weight, None));
+        Self { base, a, b, scale, dropout: 0.0 }
     }
 
     /// The same layer with [`dropout`](Tensor::dropout) on the correction's input, for training.

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{Device, Options};
-use crate::array::{Array, Scalar, TensorType};
+use crate::array::{Array, DType, Scalar, TensorType};
 use crate::backend::Backend;
 use crate::error::{Result, ensure, error};
 use crate::graph::{Variable, VariableInfo, Variables};
@@ -102,7 +102,7 @@ impl Store {
 
     /// What [`parameter`](Self::parameter) starts from.
     pub(crate) fn initial_value(&self, name: &str, shape: &[usize], init: Init) -> Result<Array> {
-        let mut value = Array::zeros(self.options.parameter_dtype, shape)?;
+        let mut value = Array::zeros(self.parameter_dtype(), shape)?;
         let stream = Stream::new(self.options.seed).named(name);
         value.fill_with(|position| {
             Scalar::Float(match init {
@@ -168,6 +168,11 @@ impl Store {
     /// The bytes that the device could still allocate, if it can tell.
     pub(crate) fn free_memory(&self) -> Option<usize> {
         self.backend.free_memory()
+    }
+
+    /// The type of the parameters that layers create.
+    pub(crate) fn parameter_dtype(&self) -> DType {
+        self.options.parameter_dtype
     }
 
     pub(crate) fn ty(&self, variable: Variable) -> Result<&TensorType> {
