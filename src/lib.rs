@@ -39,6 +39,8 @@ mod ops;
 pub mod optim;
 mod per_example;
 mod plan;
+#[cfg(feature = "pretrained")]
+pub mod pretrained;
 mod primitive;
 pub mod privacy;
 mod runtime;

@@ -5,5 +5,6 @@
 mod common;
 
 mod command;
+mod pretrained;
 
 use common::fixture;

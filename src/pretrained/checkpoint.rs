@@ -1,0 +1,144 @@
+//! A model's files, found and checked, but not loaded.
+
+use std::path::{Path, PathBuf};
+
+use super::adapter::Adapter;
+use super::config::Config;
+use super::folder::{ADAPTER_CONFIG, CONFIG, Folder};
+use super::hub::Hub;
+use super::loader::{Destination, Listed, Loader, Role};
+use super::networks::{Architecture, Limits, Network};
+use super::tokenizer::{Tokenizer, TokenizerFiles};
+use super::weights::{Weights, find_shards, no_shards};
+use crate::error::{Result, error};
+use crate::graph::{Variable, Variables};
+
+/// The files of a Hugging Face model, or of a LoRA adapter and its base model.
+///
+/// Opening one checks its configuration, and the name and shape of every tensor.
+#[derive(Debug)]
+pub struct Checkpoint {
+    pub(super) files: ModelFiles,
+    /// The lack of a tokenizer is an error only for those who ask for it.
+    tokenizer: Result<TokenizerFiles>,
+    pub(super) limits: Limits,
+    tensors: Vec<Listed>,
+}
+
+impl Checkpoint {
+    /// Opens a local folder, or else a model on the hub: `name` or `owner/name`, with an optional
+    /// `@revision`.
+    ///
+    /// Downloads go to the cache that Python's `huggingface_hub` uses, and follow its `HF_*`
+    /// environment variables. If the hub cannot be reached, what is cached is used.
+    pub fn open(name_or_folder: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with(name_or_folder.as_ref(), &Hub::from_environment())
+    }
+
+    pub(super) fn open_with(name: &Path, hub: &Hub) -> Result<Self> {
+        let folder = Folder::open(name, hub)?;
+        let adapter = folder.find(ADAPTER_CONFIG)?.map(|path| Adapter::open(&folder, &path));
+        let adapter = adapter.transpose()?;
+        let base = match &adapter {
+            Some(adapter) if find_shards(&folder)?.is_none() => {
+                Some(Folder::open(&adapter.base(&folder)?, hub).map_err(|error| {
+                    let path = adapter.config.path().display();
+                    error.detail(format_args!("it is the `base_model_name_or_path` in {path}"))
+                })?)
+            }
+            _ => None,
+        };
+        let base = base.as_ref().unwrap_or(&folder);
+
+        let config = folder.find(CONFIG)?.map_or_else(|| base.require(CONFIG), Ok)?;
+        let config = Config::read(&config)?;
+        // This comes before the weights, which may be a long download.
+        let architecture = Architecture::of(&config, adapter.as_ref())?;
+        let tokenizer = match TokenizerFiles::find(&folder)? {
+            None if adapter.is_some() => TokenizerFiles::find(base)?,
+            own => own,
+        };
+        let tokenizer = tokenizer.ok_or_else(|| TokenizerFiles::missing(base));
+        let shards = find_shards(base)?.ok_or_else(|| no_shards(base))?;
+
+        let files = ModelFiles { architecture, config, shards, adapter };
+        let Built { network, tensors, .. } = files.build(Destination::Nowhere(Variables::new()))?;
+        Ok(Self { files, tokenizer, limits: network.limits(), tensors })
+    }
+
+    /// The model's class in transformers, such as `GPT2LMHeadModel`.
+    pub fn architecture(&self) -> &str {
+        self.files.architecture.class
+    }
+
+    /// The local path of every file that the model and its tokenizer are read from.
+    pub fn paths(&self) -> Vec<&Path> {
+        let ModelFiles { config, shards, adapter, .. } = &self.files;
+        let mut paths = vec![config.path()];
+        paths.extend(shards.iter().map(PathBuf::as_path));
+        paths.extend(adapter.iter().flat_map(|it| [it.config.path(), &it.weights]));
+        paths.extend(self.tokenizer.iter().flat_map(TokenizerFiles::paths));
+        paths
+    }
+
+    /// Reads the model's tokenizer.
+    pub fn tokenizer(&self) -> Result<Tokenizer> {
+        let files = self.tokenizer.as_ref().map_err(Clone::clone)?;
+        Tokenizer::read(files, self.files.architecture.model_type)
+    }
+
+    /// Every tensor in the files. The parameters are in the order of [`Model::parameters`](super::Model::parameters).
+    #[cfg(feature = "extract")]
+    pub(crate) fn tensors(&self) -> &[Listed] {
+        &self.tensors
+    }
+
+    /// Whether the model is a LoRA adapter on a base model.
+    pub(crate) fn is_adapter(&self) -> bool {
+        self.files.adapter.is_some()
+    }
+
+    /// Under an adapter, unused tensors are expected: they are the base model's old head.
+    pub(super) fn warn_of_unused_tensors(&self) {
+        let mut unused = self.tensors.iter().filter(|tensor| tensor.role == Role::Unused);
+        if let Some(Listed { name, .. }) = unused.next().filter(|_| !self.is_adapter()) {
+            let (count, class) = (1 + unused.count(), self.architecture());
+            tracing::warn!("{class} does not use {count} of the saved tensors, such as `{name}`");
+        }
+    }
+}
+
+/// What a network is built from.
+#[derive(Debug)]
+pub(super) struct ModelFiles {
+    pub architecture: &'static Architecture,
+    pub config: Config,
+    shards: Vec<PathBuf>,
+    adapter: Option<Adapter>,
+}
+
+pub(super) struct Built {
+    pub network: Box<dyn Network>,
+    pub parameters: Vec<Variable>,
+    tensors: Vec<Listed>,
+}
+
+impl ModelFiles {
+    pub fn build(&self, destination: Destination<'_>) -> Result<Built> {
+        let base = Weights::open(&self.shards)?;
+        let own = self.adapter.as_ref().map_or(&[][..], |it| std::slice::from_ref(&it.weights));
+        let own = Weights::open(own)?;
+        let adapter = self.adapter.as_ref().map(|adapter| (adapter, &own));
+        let mut loader = Loader::new(&base, adapter, self.architecture.prefix, destination);
+        let network = (self.architecture.build)(&self.config, &mut loader)?;
+        let (parameters, tensors) = loader.finish()?;
+        if let Some(adapter) = self.adapter.as_ref().filter(|_| parameters.is_empty()) {
+            return Err(error!(
+                Format,
+                "{} adapts none of the model's layers",
+                adapter.weights.display()
+            ));
+        }
+        Ok(Built { network, parameters, tensors })
+    }
+}

@@ -1,0 +1,153 @@
+//! A JSON file of settings, whose errors name the file and the key.
+
+use std::fmt::Display;
+use std::path::{Path, PathBuf};
+
+use serde_json::{Map, Value};
+
+use crate::error::{Error, Result, error};
+
+/// Larger than any real extent, and small enough that products of two cannot overflow.
+const MAX_SIZE: u64 = 1 << 30;
+
+/// A JSON object. As in Python, a key whose value is `null` counts as not set.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Config {
+    path: PathBuf,
+    entries: Map<String, Value>,
+}
+
+impl Config {
+    pub fn read(path: &Path) -> Result<Self> {
+        let entries = serde_json::from_str(&read_text(path)?)
+            .map_err(|cause| error!(Format, "{} is not a JSON object: {cause}", path.display()))?;
+        Ok(Self { path: path.to_owned(), entries })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.entries.keys().map(String::as_str)
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.entries.get(key).filter(|value| !value.is_null())
+    }
+
+    /// For the few keys where `null` means "none", and not "the default".
+    pub fn is_null(&self, key: &str) -> bool {
+        self.entries.get(key).is_some_and(Value::is_null)
+    }
+
+    /// Which of a setting's two names to read. The alias wins if it is set.
+    pub fn key_or_alias<'k>(&self, key: &'k str, alias: &'k str) -> &'k str {
+        if self.get(alias).is_some() { alias } else { key }
+    }
+
+    /// Python's idea of truth, under which `0`, `[]` and `{}` turn an option off.
+    pub fn is_on(&self, key: &str) -> bool {
+        match self.get(key) {
+            None | Some(Value::Null) => false,
+            Some(Value::Bool(flag)) => *flag,
+            Some(Value::Number(number)) => number.as_f64() != Some(0.0),
+            Some(Value::String(text)) => !text.is_empty(),
+            Some(Value::Array(items)) => !items.is_empty(),
+            Some(Value::Object(entries)) => !entries.is_empty(),
+        }
+    }
+
+    pub fn flag(&self, key: &str) -> Result<Option<bool>> {
+        self.typed(key, "true or false", Value::as_bool)
+    }
+
+    pub fn integer(&self, key: &str) -> Result<Option<i64>> {
+        self.typed(key, "a whole number", Value::as_i64)
+    }
+
+    pub fn size(&self, key: &str) -> Result<Option<usize>> {
+        let size = |value: &Value| value.as_u64().filter(|size| (1..=MAX_SIZE).contains(size));
+        Ok(self.typed(key, "a whole number from 1 to 2^30", size)?.map(|size| size as usize))
+    }
+
+    pub fn number(&self, key: &str) -> Result<Option<f64>> {
+        self.typed(key, "a number that is not negative", |value| {
+            value.as_f64().filter(|&number| number >= 0.0)
+        })
+    }
+
+    pub fn positive(&self, key: &str) -> Result<Option<f64>> {
+        self.typed(key, "a positive number", |value| value.as_f64().filter(|&number| number > 0.0))
+    }
+
+    pub fn text(&self, key: &str) -> Result<Option<&str>> {
+        self.typed(key, "a string", Value::as_str)
+    }
+
+    /// A list of strings, which is empty if it is not set.
+    pub fn texts(&self, key: &str) -> Result<Vec<&str>> {
+        let texts = self.typed(key, "a list of strings", |value| {
+            value.as_array()?.iter().map(Value::as_str).collect()
+        });
+        texts.map(Option::unwrap_or_default)
+    }
+
+    /// A nested object, which is empty if it is not set.
+    pub fn section(&self, key: &str) -> Result<Self> {
+        let entries = self.typed(key, "an object", Value::as_object)?.cloned().unwrap_or_default();
+        Ok(Self { path: self.path.clone(), entries })
+    }
+
+    /// Fails if any of these options is on.
+    pub fn refuse(&self, keys: &[&str]) -> Result<()> {
+        keys.iter().find(|key| self.is_on(key)).map_or(Ok(()), |key| Err(self.unsupported(key)))
+    }
+
+    /// Fails if the option is set to anything else.
+    pub fn allow_only(&self, key: &str, supported: impl Into<Value>) -> Result<()> {
+        let supported = supported.into();
+        let same_number = |value: &Value| value.is_number() && value.as_f64() == supported.as_f64();
+        match self.get(key) {
+            Some(value) if *value != supported && !same_number(value) => Err(self.unsupported(key)),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn unsupported(&self, key: &str) -> Error {
+        with_way_out(self.problem(key, "which is not supported"))
+    }
+
+    pub fn invalid(&self, key: &str, expected: impl Display) -> Error {
+        self.problem(key, format_args!("but must be {expected}"))
+    }
+
+    fn problem(&self, key: &str, verdict: impl Display) -> Error {
+        let value = self.get(key).map_or("not set".to_owned(), |value| format!("{value}"));
+        error!(Format, "`{key}` in {} is {value:.200}, {verdict}", self.path.display())
+    }
+
+    fn typed<'a, T>(
+        &'a self,
+        key: &str,
+        expected: &str,
+        convert: impl FnOnce(&'a Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        self.get(key)
+            .map(|value| convert(value).ok_or_else(|| self.invalid(key, expected)))
+            .transpose()
+    }
+}
+
+/// Adds what to do about a model that is not supported.
+pub(super) fn with_way_out(error: Error) -> Error {
+    error.help(
+        "export the model to ONNX, with `torch.onnx.export` or `optimum-cli export onnx`, \
+         and give pergrad the .onnx file",
+    )
+}
+
+pub(super) fn read_text(path: &Path) -> Result<String> {
+    std::fs::read_to_string(path)
+        .map_err(|cause| error!(Io, "cannot read {}: {cause}", path.display()))
+}

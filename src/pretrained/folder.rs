@@ -1,0 +1,82 @@
+//! Where a model's files are: a local folder, or a repository on the hub.
+
+use std::fmt;
+use std::path::{Component, Path, PathBuf};
+
+use super::hub::{Hub, Name, Snapshot};
+use crate::error::{Error, Result, ensure, error};
+
+pub(super) const CONFIG: &str = "config.json";
+pub(super) const ADAPTER_CONFIG: &str = "adapter_config.json";
+
+pub(super) enum Folder {
+    Local(PathBuf),
+    Hub(Snapshot),
+}
+
+impl Folder {
+    /// A folder that exists wins over a repository of the same name.
+    pub fn open(name: &Path, hub: &Hub) -> Result<Self> {
+        let shown = name.display();
+        if name.is_dir() {
+            return Ok(Self::Local(name.to_owned()));
+        }
+        if name.exists() {
+            return Err(error!(InvalidArgument, "{shown} is a file, not a Hugging Face model")
+                .help(format_args!("give the folder that holds {CONFIG} and the weights")));
+        }
+        let Some(repository) = name.to_str().and_then(Name::parse) else {
+            return Err(error!(Io, "there is no file or folder {shown}")
+                .help("check the path; a model on the hub is named `owner/name[@revision]`"));
+        };
+        let snapshot = hub.snapshot(repository, &[CONFIG, ADAPTER_CONFIG]);
+        snapshot.map(Self::Hub).map_err(|error| {
+            error.detail(format_args!("there is no local file or folder {shown} either"))
+        })
+    }
+
+    /// The local path of a file, downloaded if need be, or `None` if there is no such file.
+    pub fn find(&self, file: &str) -> Result<Option<PathBuf>> {
+        // An index of shards names files too, and must not lead out of the folder.
+        let inside = Path::new(file).components().all(|part| matches!(part, Component::Normal(_)));
+        ensure!(inside, Format, "{self} names the file `{file}`, which is outside it");
+        match self {
+            // A link that leads nowhere is a file that cannot be read, not one that is absent.
+            Self::Local(folder) => {
+                Ok(Some(folder.join(file)).filter(|path| path.symlink_metadata().is_ok()))
+            }
+            Self::Hub(snapshot) => snapshot.fetch(file),
+        }
+    }
+
+    pub fn require(&self, file: &str) -> Result<PathBuf> {
+        self.find(file)?.ok_or_else(|| self.lacks(file))
+    }
+
+    /// Whether a file is known to exist. It is not downloaded.
+    pub fn has(&self, file: &str) -> bool {
+        match self {
+            Self::Local(folder) => folder.join(file).exists(),
+            Self::Hub(snapshot) => snapshot.has(file),
+        }
+    }
+
+    pub fn lacks(&self, what: &str) -> Error {
+        match self {
+            Self::Hub(snapshot) if snapshot.is_offline() => {
+                error!(Io, "the cached copy of {self} has no {what}")
+                    .help("run once with the network, and without HF_HUB_OFFLINE, to download it")
+            }
+            _ => error!(Io, "{self} has no {what}"),
+        }
+    }
+}
+
+impl fmt::Display for Folder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Local(folder) => folder.display().fmt(f),
+            Self::Hub(snapshot) => snapshot.name().fmt(f),
+        }
+    }
+}

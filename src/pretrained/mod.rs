@@ -1,0 +1,42 @@
+//! Hugging Face models, from a folder or the hub, with no export step.
+//!
+//! A [`Checkpoint`] is a model's files, a [`Model`] is its layers in a store, and a [`Tokenizer`]
+//! turns text into its input. GPT-2, Llama and Qwen2 language models are supported, BERT and
+//! DistilBERT classifiers, and PEFT LoRA adapters for all of them.
+//!
+//! ```no_run
+//! use pergrad::pretrained::{Checkpoint, Model};
+//! use pergrad::{Device, Program, Store};
+//!
+//! let checkpoint = Checkpoint::open("distilbert/distilbert-base-uncased-finetuned-sst-2-english")?;
+//! let mut store = Store::new(Device::auto())?;
+//! let model = Model::new(&mut store, &checkpoint)?;
+//! let mut score = Program::new(|g, [ids, mask, labels]| {
+//!     let gradients = g.per_example(model.parameters(), [ids, mask, labels], |[ids, mask, label]| {
+//!         model.forward(ids, Some(mask)).cross_entropy(label).sum()
+//!     });
+//!     [gradients.norms()]
+//! });
+//! let [ids, mask] = checkpoint.tokenizer()?.encode_batch(&["The soup was cold.", "Lovely!"])?;
+//! let [norms] = score.run(&mut store, (&ids, &mask, &pergrad::Array::from([0i64, 1])))?;
+//! # Ok::<(), pergrad::Error>(())
+//! ```
+
+mod adapter;
+mod checkpoint;
+mod config;
+#[cfg(feature = "extract")]
+mod examples;
+mod folder;
+mod hub;
+mod loader;
+mod model;
+mod networks;
+#[cfg(feature = "extract")]
+mod objective;
+mod tokenizer;
+mod weights;
+
+pub use checkpoint::Checkpoint;
+pub use model::Model;
+pub use tokenizer::Tokenizer;
