@@ -246,9 +246,16 @@ fn check_len(column: &Column, (other, len): (&str, usize)) -> Result<()> {
     if column.len == len {
         return Ok(());
     }
-    Err(error!(Shape, "the data's parts have unequal numbers of examples")
-        .detail(format_args!("{len} in {other}"))
-        .detail(format_args!("{} in {}", column.len, column.title())))
+    let error =
+        error!(Shape, "the data's parts differ in length: each needs a row for every example")
+            .detail(format_args!("{len} rows in {other}"))
+            .detail(format_args!("{} rows in {}", column.len, column.title()));
+    Err(match column.origin.lines.is_some() && column.len == len + 1 {
+        true => {
+            error.help("a header that is a number, such as `0`, reads as a row: name it `label`")
+        }
+        false => error,
+    })
 }
 
 /// Some columns of a table, on their way to being one tensor.

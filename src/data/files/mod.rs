@@ -16,6 +16,8 @@ mod source;
 mod storage;
 mod tables;
 mod target;
+#[cfg(test)]
+mod tests;
 mod texts;
 
 pub(crate) use numbers::{Numbers, Slot};
@@ -33,6 +35,9 @@ mod limits {
     /// One row of a text file, with any line breaks inside its quotes.
     pub const ROW_BYTES: usize = 64 << 20;
     pub const COLUMNS: usize = 1 << 20;
+    pub const PARQUET_FOOTER_BYTES: usize = 256 << 20;
+    /// Once it is decompressed.
+    pub const PARQUET_PAGE_BYTES: usize = 1 << 30;
     /// The most that deflate can expand its input.
     pub const INFLATION: u64 = 1032;
 }

@@ -39,7 +39,7 @@ struct Row {
     line: u64,
     width: usize,
     has_known_name: bool,
-    starts_with_number: bool,
+    is_numeric: bool,
     top: Top,
 }
 
@@ -70,13 +70,18 @@ impl Dialect {
         };
 
         // A row with a known name is the header. A title may have one too, but not the table's width.
+        let splits = |sample: &&Sample| usual_width(&sample.rows) > 1;
+        let is_one_column = !samples.iter().any(|sample| splits(&sample));
         let headers = samples.iter().flat_map(|sample| {
-            let above_data = sample.rows.iter().enumerate().take(sample.first_data() + 1);
+            let above_data = sample.rows.iter().enumerate().take(sample.first_data());
             above_data.filter(|(_, row)| row.has_known_name).map(move |(at, row)| (sample, at, row))
         });
         let best = headers.min_by_key(|&(sample, at, row)| {
-            let is_narrow = row.width > 1 && row.width < usual_width(&sample.rows[at + 1..]);
-            (is_narrow, row.line, Reverse(row.width), sample.delimiter != usual)
+            let fits = match row.width {
+                1 => is_one_column,
+                width => width == usual_width(&sample.rows[at + 1..]),
+            };
+            (!fits, row.line, Reverse(row.width), sample.delimiter != usual)
         });
         if let Some((sample, _, row)) = best {
             return Ok(dialect(sample, row.line, Top::Names));
@@ -84,12 +89,11 @@ impl Dialect {
 
         // `numpy.savetxt` separates with spaces.
         let spaced = (declared.is_none() && !purpose.texts).then(|| take(b' ')).transpose()?;
-        let splits = |sample: &&Sample| usual_width(&sample.rows) > 1;
         let sample = (samples.iter().chain(&spaced).find(splits))
             .or(samples.iter().find(|sample| sample.delimiter == usual))
             .unwrap_or(&samples[0]);
         let width = usual_width(&sample.rows);
-        let first = sample.rows.iter().find(|row| row.width >= width || row.starts_with_number);
+        let first = sample.rows.iter().find(|row| row.width >= width || row.is_numeric);
         Ok(first.map_or(dialect(sample, 0, Top::Names), |row| dialect(sample, row.line, row.top)))
     }
 }
@@ -112,18 +116,23 @@ impl Sample {
         Ok(Self { delimiter, rows })
     }
 
-    /// No header comes after a row of cells that begins with a number.
+    /// No header comes after a row of numbers.
     fn first_data(&self) -> usize {
-        let is_data = |row: &Row| row.starts_with_number && row.width > 1;
+        let is_data = |row: &Row| row.is_numeric && row.width > 1;
         self.rows.iter().position(is_data).unwrap_or(self.rows.len())
     }
 }
 
 impl Row {
     fn new(record: &Record, purpose: &Purpose<'_>) -> Self {
-        let is_number = |cell: &str| number(&cell.replacen(',', ".", 1)).is_some();
-        let (numbers, words): (Vec<_>, Vec<_>) = record.cells().partition(|cell| is_number(cell));
-        let are_positions = numbers.iter().enumerate().all(|(at, cell)| *cell == at.to_string());
+        let (mut numbers, mut words) = (Vec::new(), Vec::new());
+        for cell in record.cells().filter(|cell| !cell.trim().is_empty()) {
+            match number(&cell.replacen(',', ".", 1)) {
+                Some(value) => numbers.push(value.to_f64()),
+                None => words.push(cell),
+            }
+        }
+        let are_positions = numbers.iter().enumerate().all(|(at, &value)| value == at as f64);
         let top = match numbers.len() {
             0 => Top::Names,
             _ if are_positions && record.cell(0).is_empty() => Top::Names,
@@ -132,9 +141,11 @@ impl Row {
             _ => Top::Data,
         };
         let is_known = |cell: &str| purpose.names.iter().any(|known| alike(name(cell), known));
-        let has_known_name = words.iter().any(|cell| !cell.is_empty() && is_known(cell));
-        let starts_with_number = is_number(&record.cell(0));
-        Self { line: record.line, width: record.width(), has_known_name, starts_with_number, top }
+        // Numbers that name columns are in order, as years or wavelengths are.
+        let may_be_names = numbers.is_sorted_by(f64::lt) || numbers.is_sorted_by(f64::gt);
+        let has_known_name = may_be_names && words.iter().any(|cell| is_known(cell));
+        let is_numeric = words.is_empty();
+        Self { line: record.line, width: record.width(), has_known_name, is_numeric, top }
     }
 }
 

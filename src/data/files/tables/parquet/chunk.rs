@@ -1,6 +1,7 @@
 //! One column of one row group, decoded a few rows at a time.
 
 use std::borrow::Cow;
+use std::fs::File;
 use std::ops::Range;
 
 use half::f16;
@@ -11,7 +12,7 @@ use parquet::errors::Result as ParquetResult;
 use parquet::file::reader::FileReader;
 use parquet::schema::types::{ColumnDescPtr, ColumnDescriptor};
 
-use super::guard::{CheckedPages, guarded};
+use super::guard::{CheckedPages, check_page_sizes, guarded};
 use crate::array::{Convert, Scalar};
 use crate::data::files::element::{integer, unsigned};
 use crate::data::files::limits;
@@ -41,7 +42,12 @@ struct Batch {
 }
 
 impl Chunk {
-    pub fn open(file: &impl FileReader, group: usize, index: usize) -> Result<Self, Fault> {
+    pub fn open(
+        file: &impl FileReader,
+        raw: &File,
+        group: usize,
+        index: usize,
+    ) -> Result<Self, Fault> {
         let column = file.metadata().file_metadata().schema_descr().column(index);
         let group_metadata = file.metadata().row_group(group);
         let chunk = group_metadata.columns().get(index).ok_or_else(|| damaged("it is missing"))?;
@@ -57,6 +63,7 @@ impl Chunk {
             return Err(Fault::new(format!("its lists are longer than the limit of {limit}")));
         }
         let reader = guarded(|| {
+            check_page_sizes(raw, chunk)?;
             let pages = file.get_row_group(group)?.get_column_page_reader(index)?;
             Ok(get_column_reader(column.clone(), Box::new(CheckedPages { pages, values_left })))
         });

@@ -2,6 +2,7 @@
 
 mod chunk;
 mod guard;
+mod thrift;
 
 use std::borrow::Cow;
 use std::fs::File;
@@ -12,13 +13,15 @@ use parquet::schema::types::SchemaDescriptor;
 use serde_json::Value;
 
 use self::chunk::Chunk;
-use self::guard::guarded;
+use self::guard::{check_footer, guarded};
 use super::{Fault, Table, Values, is_index_name};
 use crate::data::files::storage;
 use crate::error::{Result, ensure, error};
 
 struct Parquet {
     file: SerializedFileReader<File>,
+    /// The same file, for checking what the reader would trust.
+    raw: File,
     names: Vec<String>,
     /// The columns that pandas says are its index.
     index: Vec<String>,
@@ -31,8 +34,9 @@ struct Parquet {
 }
 
 pub(in crate::data::files) fn open(path: &Path) -> Result<Box<dyn Table>> {
-    let (name, file) = (path.display(), storage::open(path)?);
-    let file = guarded(|| SerializedFileReader::new(file)).map_err(|cause| {
+    let (name, file, raw) = (path.display(), storage::open(path)?, storage::open(path)?);
+    let file = guarded(|| check_footer(&raw).and_then(|()| SerializedFileReader::new(file)));
+    let file = file.map_err(|cause| {
         error!(Format, "{name} is truncated or damaged: {cause}").help("copy or download it again")
     })?;
     let metadata = file.metadata();
@@ -52,7 +56,7 @@ pub(in crate::data::files) fn open(path: &Path) -> Result<Box<dyn Table>> {
     let pandas: Value = pandas.and_then(|text| serde_json::from_str(text).ok()).unwrap_or_default();
     let index = pandas["index_columns"].as_array().into_iter().flatten();
     let index = index.filter_map(|name| Some(name.as_str()?.to_owned())).collect();
-    Ok(Box::new(Parquet { file, names, index, sizes, position: None, chunks: Vec::new() }))
+    Ok(Box::new(Parquet { file, raw, names, index, sizes, position: None, chunks: Vec::new() }))
 }
 
 /// A list is named after its field, and the parts of a struct by their paths.
@@ -74,7 +78,7 @@ impl Parquet {
         let (group, row) = self.position.expect("cells are read after `advance`");
         let chunk = match &mut self.chunks[column] {
             Some(chunk) => chunk,
-            empty => empty.insert(Box::new(Chunk::open(&self.file, group, column)?)),
+            empty => empty.insert(Box::new(Chunk::open(&self.file, &self.raw, group, column)?)),
         };
         chunk.seek(row)?;
         Ok(chunk)
