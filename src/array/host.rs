@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
 use ndarray::{ArrayBase, ArrayViewD, Data, Dimension};
 
 use super::{Convert, DType, Element, Scalar, TensorType, with_element};
@@ -102,10 +104,20 @@ impl Array {
 
     /// A copy with each element cast to `dtype`.
     pub fn cast(&self, dtype: DType) -> Self {
-        if dtype == self.dtype() {
-            return self.clone();
+        let ty = TensorType::new(dtype, self.shape());
+        match (self.dtype(), dtype) {
+            (from, to) if from == to => self.clone(),
+            // Whole models are loaded this way, so it is done with vectors and no third copy.
+            (DType::BF16, DType::F32) => self.widened(ty, <[bf16]>::convert_to_f32_slice),
+            (DType::F16, DType::F32) => self.widened(ty, <[f16]>::convert_to_f32_slice),
+            _ => Self::from_scalars(ty, self.scalars()),
         }
-        Self::from_scalars(TensorType::new(dtype, self.shape()), self.scalars())
+    }
+
+    fn widened<T: bytemuck::Pod>(&self, ty: TensorType, convert: fn(&[T], &mut [f32])) -> Self {
+        let mut wide = Self { words: vec![0; ty.bytes().div_ceil(8)], ty };
+        convert(bytemuck::cast_slice(self.bytes()), bytemuck::cast_slice_mut(wide.bytes_mut()));
+        wide
     }
 
     /// The same elements in another shape.
@@ -206,5 +218,24 @@ impl fmt::Display for Array {
 impl fmt::Debug for Array {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {self}", self.ty)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_16_bit_float_widens_as_it_does_alone() {
+        let bits = || 0..=u16::MAX;
+        let brain = Array::from(bits().map(bf16::from_bits).collect::<Vec<_>>());
+        let ieee = Array::from(bits().map(f16::from_bits).collect::<Vec<_>>());
+        for narrow in [brain, ieee, Array::from([f16::ONE; 3]), Array::from([bf16::ONE; 0])] {
+            let (wide, alone) = (narrow.cast(DType::F32).to_vec::<f32>(), narrow.to_vec::<f32>());
+            assert_eq!(wide.len(), alone.len());
+            let same =
+                |(a, b): (&f32, &f32)| a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
+            assert!(wide.iter().zip(&alone).all(same));
+        }
     }
 }
