@@ -13,8 +13,9 @@ use crate::error::{Result, error};
 const WEIGHTS: &str = "adapter_model.safetensors";
 
 /// The options that are implemented here.
-const IMPLEMENTED: [&str; 12] = [
+const IMPLEMENTED: [&str; 13] = [
     "alpha_pattern",
+    "auto_mapping",
     "base_model_name_or_path",
     "bias",
     "init_lora_weights",
@@ -30,8 +31,7 @@ const IMPLEMENTED: [&str; 12] = [
 
 /// The options that cannot change what a saved adapter computes. Its file shows which layers it
 /// adapts, and PEFT itself overrules `fan_in_fan_out` by the kind of each layer.
-const HARMLESS: [&str; 12] = [
-    "auto_mapping",
+const HARMLESS: [&str; 11] = [
     "eva_config",
     "exclude_modules",
     "fan_in_fan_out",
@@ -97,6 +97,11 @@ impl Adapter {
         let revision = self.config.text("revision")?;
         let on_the_hub = revision.map_or(name.to_owned(), |revision| format!("{name}@{revision}"));
         Ok(local.into_iter().find(|path| path.is_dir()).unwrap_or(on_the_hub.into()))
+    }
+
+    /// The class that was adapted, which PEFT records if it was given no task.
+    pub fn class(&self) -> Option<&str> {
+        self.config.get("auto_mapping")?.get("base_model_class")?.as_str()
     }
 
     /// Whether the adapter's own copy of one of the model's weights is a parameter.

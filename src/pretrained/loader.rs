@@ -185,7 +185,12 @@ impl<'a> Loader<'a> {
                 None if BUFFERS.iter().any(|end| name.ends_with(end)) => Role::Buffer,
                 None => Role::Unused,
             };
-            if role == Role::Unused && name.contains("lora_") {
+            // A base model may have weights to spare, but all of an adapter must be applied.
+            let is_adapters = self.adapter.is_some_and(|(own, _)| own.weights == stored.path());
+            if role == Role::Unused
+                && (is_adapters || name.contains(".lora_"))
+                && !name.contains(".original_module.")
+            {
                 return Err(error!(Format, "the model has no place for `{name}`")
                     .detail(format_args!("in {}", stored.path().display()))
                     .help(

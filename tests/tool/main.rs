@@ -6,5 +6,6 @@ mod common;
 
 mod command;
 mod pretrained;
+mod pretrained_errors;
 
 use common::fixture;

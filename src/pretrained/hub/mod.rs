@@ -2,8 +2,12 @@
 
 mod cache;
 mod client;
+#[cfg(test)]
+mod mock;
 mod name;
 mod settings;
+#[cfg(test)]
+mod tests;
 
 use std::path::PathBuf;
 

@@ -94,7 +94,8 @@ impl Architecture {
         let Some(model_type) = config.text("model_type")? else {
             return Err(config.invalid("model_type", "the kind of model, such as \"gpt2\""));
         };
-        let class = config.texts("architectures")?.first().copied();
+        let class =
+            adapter.and_then(Adapter::class).or(config.texts("architectures")?.first().copied());
         let task = adapter.map(|adapter| adapter.config.text("task_type")).transpose()?.flatten();
         let fits = |own: &&Self| match (task, class) {
             (Some(task), _) => task == own.task,
