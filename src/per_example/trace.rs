@@ -12,7 +12,7 @@ use super::vectorize::{Mapped, Vectorizer};
 use crate::array::{DType, TensorType};
 use crate::autodiff::{Paths, Source, differentiate};
 use crate::error::{Result, ensure, error};
-use crate::graph::{Graph, Op, Tensor, Variable};
+use crate::graph::{Graph, Op, Tensor, Variable, reachable};
 
 /// Returns the losses `[B]`, and each parameter's gradients.
 pub(super) fn trace<'g>(
@@ -27,10 +27,7 @@ pub(super) fn trace<'g>(
     let zeros = sources.iter().map(|source| source.zeros(graph)).collect::<Result<Vec<_>>>()?;
     check_parameters(graph, parameters, batch)?;
 
-    // Inside another per-example closure, positions also differ between the outer examples.
-    let positions = graph.arange(size);
-    let positions =
-        graph.context().example.map_or(positions, |id| graph.tensor(id).hash(positions));
+    let positions = positions(graph, size);
     let stacked: Vec<_> = batch.iter().map(|all| all.unsqueeze(1)).collect();
 
     let start = graph.nodes().len();
@@ -49,13 +46,16 @@ pub(super) fn trace<'g>(
     graph.expect_unsealed(&[loss])?;
     check_captures(loss, batch, start)?;
 
-    let forward: Vec<_> = graph.built_since(start).collect();
+    let mut forward: Vec<_> = graph.built_since(start).collect();
     let seeded = [(loss, loss.full_like(1.0))];
     let gradients = graph.with(
         |context| context.example = Some(position.id),
         || differentiate(graph, &seeded, &sources),
     );
     let backward: Vec<_> = graph.built_since(start + forward.len()).collect();
+    // What the loss does not use is never computed, so must not count as an activation.
+    let used = reachable(&graph.nodes(), [loss.id]);
+    forward.retain(|tensor| used[tensor.id]);
 
     let known = example.into_iter().zip(stacked).chain([(position, positions)]);
     let mut vectorizer =
@@ -74,6 +74,34 @@ pub(super) fn trace<'g>(
             .help("check the list of parameters, and look for a `stop_gradient` on the way"));
     }
     Ok((losses, parameters.iter().zip(gradients).zip(zeros).map(gradient).collect()))
+}
+
+impl Graph {
+    /// Applies `build` to each row of `batch`, and stacks its results. It is traced once.
+    #[cfg(feature = "onnx")]
+    pub(crate) fn vectorized<'g>(
+        &'g self,
+        batch: &[Tensor<'g>],
+        build: impl FnOnce(&[Tensor<'g>]) -> Result<Vec<Tensor<'g>>>,
+    ) -> Result<Vec<Tensor<'g>>> {
+        let size = batch_size(batch)?;
+        let all = [&[positions(self, size)], batch].concat();
+        let row = |all: &Tensor<'g>| {
+            self.push(Op::Placeholder, &[], TensorType::new(all.dtype(), &all.shape()[1..]))
+        };
+        let rows: Vec<_> = all.iter().map(row).collect();
+        let results =
+            self.with(|context| context.example = Some(rows[0].id), || build(&rows[1..]))?;
+        let known = rows.into_iter().zip(all.into_iter().map(Mapped::Batched));
+        let mut vectorizer = Vectorizer::new(self, size, known);
+        Ok(self.unsealed(|| results.into_iter().map(|result| vectorizer.batched(result)).collect()))
+    }
+}
+
+/// Inside another per-example closure, positions also differ between the outer examples.
+fn positions(graph: &Graph, size: usize) -> Tensor<'_> {
+    let positions = graph.arange(size);
+    graph.context().example.map_or(positions, |id| graph.tensor(id).hash(positions))
 }
 
 fn batch_size(batch: &[Tensor<'_>]) -> Result<usize> {
