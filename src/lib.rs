@@ -35,6 +35,8 @@ pub mod data;
 mod error;
 mod graph;
 pub mod nn;
+#[cfg(feature = "onnx")]
+pub mod onnx;
 mod ops;
 pub mod optim;
 mod per_example;

@@ -175,6 +175,10 @@ impl Store {
         self.options.parameter_dtype
     }
 
+    pub(crate) fn variables(&self) -> &Variables {
+        &self.variables
+    }
+
     pub(crate) fn ty(&self, variable: Variable) -> Result<&TensorType> {
         Ok(&self.variables.get(variable)?.ty)
     }

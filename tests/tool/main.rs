@@ -5,6 +5,7 @@
 mod common;
 
 mod command;
+mod onnx;
 mod pretrained;
 mod pretrained_errors;
 

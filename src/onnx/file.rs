@@ -1,0 +1,255 @@
+//! A model's file, parsed and checked.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use super::document::{Document, Uses};
+use super::element::ElementType;
+use super::parameters::{Initializer, Marks, classify};
+use super::stored::{Folder, checked_shape, size_of_file, unreadable};
+use super::{limits, proto, warnings};
+use crate::array::DType;
+use crate::error::{Bytes, Error, ErrorKind, Result, ensure, error};
+
+/// An ONNX file that has been parsed and checked. It needs no device, and reads no external weights.
+#[derive(Clone)]
+pub struct File {
+    pub(super) document: Document,
+    pub(super) folder: Folder,
+    paths: Vec<PathBuf>,
+    producer: String,
+    inputs: Vec<Port>,
+    outputs: Vec<Port>,
+    initializers: Vec<Initializer>,
+    unsupported: Vec<(String, usize)>,
+    warnings: Vec<String>,
+}
+
+/// An input or an output of a model, as its file declares it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Port {
+    /// Its name in the file.
+    pub name: String,
+    /// Its element type.
+    pub dtype: DType,
+    /// Its extents. `None` where the file does not even give their number, as only an output may.
+    pub shape: Option<Vec<Extent>>,
+}
+
+/// The extent of one axis of a [`Port`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Extent {
+    /// Always this.
+    Fixed(usize),
+    /// Chosen by the data. The name may be empty.
+    Symbolic(String),
+}
+
+impl File {
+    /// Reads a model. One with unsupported operators opens too, so that they can be listed.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let (size, most) = (size_of_file(path)?, limits::FILE_BYTES);
+        if size > most {
+            let (path, most) = (path.display(), Bytes(most as usize));
+            return Err(error!(Format, "`{path}` is above the {most} that an ONNX file can hold")
+                .help("export with `external_data=True`, and name the `.onnx` file"));
+        }
+        let bytes = bytes::Bytes::from(std::fs::read(path).map_err(|it| unreadable(path, it))?);
+        Self::parse(path, bytes.clone()).map_err(|cause| {
+            let kind =
+                if cause.kind() == ErrorKind::Io { ErrorKind::Io } else { ErrorKind::Format };
+            let path = path.display();
+            let error = Error::new(kind, format!("cannot read the ONNX model `{path}`: {cause}"));
+            advice_on_format(&bytes).into_iter().fold(error, Error::help)
+        })
+    }
+
+    fn parse(path: &Path, bytes: bytes::Bytes) -> Result<Self> {
+        ensure!(!bytes.is_empty(), Format, "it is empty");
+        let model = proto::Model::parse(bytes)?;
+        let producer = format!("{} {}", model.producer_name, model.producer_version);
+        let (mut document, folder) = (Document::new(model)?, Folder::of(path)?);
+        let external = check_tensors(&mut document, &folder)?;
+
+        let (graph, census) = (&document.graph, document.census()?);
+        let (marks, uses) = (Marks::new(graph), Uses::new(&document));
+        let initializers = classify(&document, &marks, &uses)?;
+        let stored: HashSet<_> = initializers.iter().map(|it| it.name.as_str()).collect();
+        let fed = graph.inputs.iter().filter(|input| !stored.contains(input.name.as_str()));
+        let inputs = fed.map(Port::new).collect::<Result<Vec<_>>>()?;
+        for Port { name, shape, .. } in &inputs {
+            ensure!(shape.is_some(), Format, "the input `{name}` has no shape");
+        }
+        let evidence = warnings::Evidence {
+            document: &document,
+            folder: &folder,
+            nodes: &census.nodes,
+            marks: &marks,
+            uses: &uses,
+            initializers: &initializers,
+        };
+        Ok(Self {
+            paths: [path.to_owned()].into_iter().chain(external).collect(),
+            producer: producer.trim().to_owned(),
+            inputs,
+            outputs: graph.outputs.iter().map(Port::new).collect::<Result<_>>()?,
+            unsupported: census.unsupported(),
+            warnings: evidence.warnings(),
+            initializers,
+            document,
+            folder,
+        })
+    }
+
+    /// The model's file, and then each file of its external data.
+    pub fn paths(&self) -> &[PathBuf] {
+        &self.paths
+    }
+
+    /// The version of the standard operators that the model uses.
+    pub fn opset(&self) -> i64 {
+        self.document.opset
+    }
+
+    /// The name and version of the program that wrote the file. It may be empty.
+    pub fn producer(&self) -> &str {
+        &self.producer
+    }
+
+    /// What the model is fed. An initializer that the file also lists as an input is not among these.
+    pub fn inputs(&self) -> &[Port] {
+        &self.inputs
+    }
+
+    /// What the model gives.
+    pub fn outputs(&self) -> &[Port] {
+        &self.outputs
+    }
+
+    /// The stored tensors, parameters and constants alike, in the file's order.
+    pub fn initializers(&self) -> &[Initializer] {
+        &self.initializers
+    }
+
+    /// Each operator that cannot be imported, with the number of nodes that use it, sorted by name.
+    pub fn unsupported_operators(&self) -> &[(String, usize)] {
+        &self.unsupported
+    }
+
+    /// The ways in which the export seems to differ from the model that it was made from.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Makes a floating-point initializer a parameter, although it was taken for a constant.
+    pub fn promote(&mut self, name: &str) -> Result<()> {
+        let found = self.initializers.iter_mut().find(|initializer| initializer.name == name);
+        let it =
+            found.ok_or_else(|| error!(InvalidArgument, "no initializer is named `{name}`"))?;
+        ensure!(it.dtype.is_float(), DType, "`{name}` is {}, so has no gradient", it.dtype);
+        it.why_constant = None;
+        Ok(())
+    }
+}
+
+/// Checks every stored tensor, and returns the external files.
+fn check_tensors(document: &mut Document, folder: &Folder) -> Result<Vec<PathBuf>> {
+    let mut claimed: BTreeMap<PathBuf, u64> = BTreeMap::new();
+    document.for_each_tensor(&mut |tensor| {
+        if let Some((path, bytes)) = folder.check(tensor)? {
+            *claimed.entry(path).or_default() += bytes as u64;
+        }
+        Ok(())
+    })?;
+    // Tied weights may share bytes, but a small file must not stand for endless copies of itself.
+    for (path, &bytes) in &claimed {
+        let modest = bytes / limits::SHARING <= size_of_file(path)?;
+        let (path, most) = (path.display(), limits::SHARING);
+        ensure!(modest, Format, "its tensors use `{path}` more than {most} times over");
+    }
+    Ok(claimed.into_keys().collect())
+}
+
+/// Recognises the files that people take for an ONNX model.
+fn advice_on_format(bytes: &[u8]) -> Option<&'static str> {
+    Some(match bytes {
+        [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => {
+            "this looks like a PyTorch checkpoint: load it, and call `torch.onnx.export`"
+        }
+        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => {
+            "this looks like safetensors, which holds no graph: call `torch.onnx.export`"
+        }
+        _ if bytes.starts_with(b"version https://git-lfs") => {
+            "this is a Git LFS pointer: fetch the model with `git lfs pull`"
+        }
+        _ => return None,
+    })
+}
+
+impl Port {
+    fn new(info: &proto::ValueInfo) -> Result<Self> {
+        let name = &info.name;
+        let located = |error: Error| error.detail(format_args!("in `{name}`"));
+        let ty = info.ty.as_ref().and_then(|ty| ty.tensor.as_ref());
+        let ty =
+            ty.ok_or_else(|| error!(Format, "the input or output `{name}` is not a tensor"))?;
+        let dtype = ElementType(ty.element).dtype().map_err(located)?;
+        let extents = |shape: &proto::Shape| {
+            // Some writers mark a dynamic axis with -1.
+            let fixed = |dim: &proto::Dimension| dim.value.filter(|&extent| extent >= 0);
+            let least: Vec<_> = shape.dims.iter().map(|dim| fixed(dim).unwrap_or(1)).collect();
+            checked_shape(&least).map_err(located)?;
+            let extent = |dim: &proto::Dimension| match fixed(dim) {
+                Some(extent) => Extent::Fixed(extent as usize),
+                None => Extent::Symbolic(dim.name.clone()),
+            };
+            Ok(shape.dims.iter().map(extent).collect())
+        };
+        Ok(Self { name: name.clone(), dtype, shape: ty.shape.as_ref().map(extents).transpose()? })
+    }
+
+    /// The extents of an input, which always has a shape.
+    pub(super) fn extents(&self) -> &[Extent] {
+        self.shape.as_deref().unwrap_or(&[])
+    }
+}
+
+impl Extent {
+    /// The extent, if it is fixed.
+    pub fn fixed(&self) -> Option<usize> {
+        match *self {
+            Self::Fixed(extent) => Some(extent),
+            Self::Symbolic(_) => None,
+        }
+    }
+}
+
+/// The number or the name, or `?` for an axis that has neither.
+impl fmt::Display for Extent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Fixed(extent) => extent.fmt(f),
+            Self::Symbolic(name) => f.pad(if name.is_empty() { "?" } else { name }),
+        }
+    }
+}
+
+/// The type and shape, such as `f32[batch, 3, 224, 224]`.
+impl fmt::Display for Port {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let extents: Vec<_> = match &self.shape {
+            Some(shape) => shape.iter().map(Extent::to_string).collect(),
+            None => vec!["..".to_owned()],
+        };
+        f.pad(&format!("{}[{}]", self.dtype, extents.join(", ")))
+    }
+}
+
+impl fmt::Debug for File {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "File at {}", self.paths[0].display())
+    }
+}

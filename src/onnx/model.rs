@@ -1,0 +1,209 @@
+//! An imported model, with its parameters in a store.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::batch::Batching;
+use super::document::Document;
+use super::element::Precision;
+use super::file::{Extent, File, Port};
+use super::interpret::{Scope, Tracer, Value};
+use super::limits;
+use crate::array::{Array, DType};
+use crate::error::{Result, ensure, error};
+use crate::graph::{Graph, Tensor, Variable};
+use crate::runtime::Store;
+
+/// An ONNX model whose parameters are variables of a [`Store`].
+#[derive(Clone)]
+pub struct Model {
+    /// Without the initializers of its main graph.
+    pub(super) document: Arc<Document>,
+    pub(super) inputs: Vec<Port>,
+    pub(super) batching: Batching,
+    pub(super) precision: Precision,
+    initializers: Vec<(String, Source)>,
+    parameters: Vec<Variable>,
+}
+
+#[derive(Clone)]
+enum Source {
+    /// With the type that the model computes on it in.
+    Parameter(Variable, DType),
+    Constant(Arc<Array>),
+}
+
+impl Model {
+    /// [`File::open`], and then [`new`](Self::new). The file's warnings go to `tracing`.
+    pub fn load(store: &mut Store, path: impl AsRef<Path>) -> Result<Self> {
+        let file = File::open(path)?;
+        file.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+        Self::new(store, &file)
+    }
+
+    /// Adds each parameter to the store, under its name in the file and in the store's parameter type.
+    ///
+    /// The model computes in `f32`, also if it was saved in 16 bits. With
+    /// [`Options::parameter_dtype`](crate::Options::parameter_dtype) at `F64` it computes in `f64`, and
+    /// at a 16-bit type its matrix products and convolutions are of that type.
+    pub fn new(store: &mut Store, file: &File) -> Result<Self> {
+        check_supported(file)?;
+        let mut taken = file.initializers().iter().filter(|it| it.is_parameter());
+        if let Some(taken) = taken.find(|it| store.find(&it.name).is_some()) {
+            return Err(error!(
+                InvalidArgument,
+                "the store already has a variable named `{}`", taken.name
+            )
+            .help("load each model into a store of its own"));
+        }
+        let (dtype, mut document) = (store.parameter_dtype(), file.document.clone());
+        let precision = Precision::for_parameters(dtype);
+        let (mut initializers, mut parameters) = (Vec::new(), Vec::new());
+        let stored = std::mem::take(&mut document.graph.initializers);
+        for (tensor, initializer) in stored.iter().zip(file.initializers()) {
+            let value = file.folder.read(tensor)?;
+            let source = if initializer.is_parameter() {
+                let value = if value.dtype() == dtype { value } else { value.cast(dtype) };
+                let variable = store.variable(&tensor.name, value)?;
+                parameters.push(variable);
+                Source::Parameter(variable, precision.of(initializer.dtype))
+            } else {
+                Source::Constant(Arc::new(precision.convert(value)))
+            };
+            initializers.push((tensor.name.clone(), source));
+        }
+        // A slice of the file's bytes would keep all of them in memory.
+        document.for_each_tensor(&mut |tensor| {
+            *tensor = file.folder.inlined(tensor)?;
+            tensor.raw = tensor.raw.to_vec().into();
+            Ok(())
+        })?;
+        let (document, inputs) = (Arc::new(document), file.inputs().to_vec());
+        let batching = Batching::new(&inputs);
+        Ok(Self { document, inputs, batching, precision, initializers, parameters })
+    }
+
+    /// The parameters, in the file's order.
+    pub fn parameters(&self) -> &[Variable] {
+        &self.parameters
+    }
+
+    /// The model's outputs for its inputs, both in the file's order and layout.
+    ///
+    /// Any batch size will do, even where the file fixes one, as long as its examples do not interact.
+    /// Inputs are cast from any float type to the model's, and likewise among integers and booleans.
+    /// Panics if `inputs` is empty, as there is then no graph to build in.
+    #[track_caller]
+    pub fn forward<'g>(&self, inputs: &[Tensor<'g>]) -> Vec<Tensor<'g>> {
+        self.as_op(inputs, |g| match self.batching.fixed {
+            Some(fixed) if self.batching.size_of(inputs).is_some_and(|size| size != fixed) => {
+                self.forward_each(g, inputs)
+            }
+            _ => self.trace(g, inputs),
+        })
+    }
+
+    /// Runs matrix products and convolutions in a 16-bit type. All else stays as it is.
+    pub(crate) fn with_products_in(mut self, dtype: DType) -> Self {
+        self.precision.products = Some(dtype).filter(|&dtype| dtype != self.precision.float);
+        self
+    }
+
+    /// Builds outputs as one op, so that errors have the caller's location.
+    #[track_caller]
+    pub(super) fn as_op<'g>(
+        &self,
+        inputs: &[Tensor<'g>],
+        build: impl FnOnce(&'g Graph) -> Result<Vec<Tensor<'g>>>,
+    ) -> Vec<Tensor<'g>> {
+        let g = inputs.first().expect("a model needs at least one input").graph;
+        let outputs =
+            g.try_op("forward", || self.check_count(inputs.len()).and_then(|()| build(g)));
+        outputs.unwrap_or_else(|| vec![g.poison(); self.document.graph.outputs.len()])
+    }
+
+    pub(super) fn check_count(&self, count: usize) -> Result<()> {
+        let names: Vec<_> = self.inputs.iter().map(|input| &input.name).collect();
+        ensure!(
+            count == names.len(),
+            InvalidArgument,
+            "the model takes {names:?}, got {count} inputs"
+        );
+        Ok(())
+    }
+
+    /// Builds the file's graph as it is.
+    pub(super) fn trace<'g>(&self, g: &'g Graph, inputs: &[Tensor<'g>]) -> Result<Vec<Tensor<'g>>> {
+        let tracer = Tracer::new(g, self.precision);
+        let mut values = HashMap::new();
+        for (position, (port, &x)) in self.inputs.iter().zip(inputs).enumerate() {
+            let x = self.admit(port, self.batching.axes[position], x)?;
+            values.insert(port.name.as_str(), Value::Tensor(x));
+        }
+        for (name, source) in &self.initializers {
+            let tensor = match source {
+                &Source::Parameter(variable, dtype) => g.read(variable).cast(dtype),
+                Source::Constant(value) => tracer.shared(Arc::clone(value)),
+            };
+            values.insert(name, Value::Tensor(tensor));
+        }
+        let graph = &self.document.graph;
+        let names = graph.outputs.iter().map(|output| &output.name);
+        let outputs = tracer.run(Scope::new(&self.document, values), &graph.nodes, names)?;
+        let handed_out =
+            |value: &Value<'g>| value.tensor().map(|y| y.cast(self.precision.outside(y.dtype())));
+        outputs.iter().map(handed_out).collect()
+    }
+
+    /// Checks an input, except for its batch size, and gives it the type that the model computes in.
+    fn admit<'g>(
+        &self,
+        port: &Port,
+        batch_axis: Option<usize>,
+        x: Tensor<'g>,
+    ) -> Result<Tensor<'g>> {
+        let (name, extents) = (&port.name, port.extents());
+        let fits = |(axis, extent): (usize, &Extent)| {
+            Some(axis) == batch_axis || extent.fixed().is_none_or(|extent| extent == x.extent(axis))
+        };
+        let fits = x.rank() == extents.len() && extents.iter().enumerate().all(fits);
+        ensure!(fits, Shape, "the input `{name}` is {port}, got {x:?}");
+        if x.dtype().is_float() != port.dtype.is_float() {
+            let error = error!(DType, "the input `{name}` is {port}, got {x:?}");
+            return Err(error.help("convert it with `cast`"));
+        }
+        Ok(x.cast(self.precision.of(port.dtype)))
+    }
+}
+
+fn check_supported(file: &File) -> Result<()> {
+    let (path, opset, oldest) = (file.paths()[0].display(), file.opset(), limits::OPSETS.start());
+    if opset < *oldest {
+        return Err(error!(
+            Format,
+            "`{path}` has opset {opset}, and the oldest supported is {oldest}"
+        )
+        .help("export with `opset_version=17`, or upgrade it with `onnx.version_converter`"));
+    }
+    if !file.unsupported_operators().is_empty() {
+        let error = error!(Format, "`{path}` has operators that are not supported");
+        let line = |error: crate::Error, (name, count): &(String, usize)| {
+            error.detail(format_args!("{name}: {count} node{}", if *count == 1 { "" } else { "s" }))
+        };
+        return Err(file.unsupported_operators().iter().fold(error, line).help(
+            "export the plain floating-point model, before any quantiser or runtime optimiser, and \
+             leave decoding and other post-processing out of it",
+        ));
+    }
+    ensure!(!file.inputs().is_empty(), Format, "`{path}` takes no inputs");
+    Ok(())
+}
+
+impl fmt::Debug for Model {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (nodes, parameters) = (self.document.graph.nodes.len(), self.parameters.len());
+        write!(f, "Model of {nodes} nodes and {parameters} parameters")
+    }
+}

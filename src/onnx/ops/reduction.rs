@@ -1,0 +1,155 @@
+//! Reductions, running totals and rankings.
+
+use super::{Node, Operator, one, several};
+use crate::array::{DType, Scalar};
+use crate::error::{Result, ensure};
+use crate::graph::{Op, Tensor};
+use crate::onnx::node::{axes, axis, signed};
+use crate::onnx::stored::check_size;
+use crate::ops::Keep;
+use crate::primitive::Reduction;
+
+const REDUCE: &str = "axes keepdims noop_with_empty_axes";
+const POSITION: &str = "axis keepdims select_last_index";
+
+/// Up to this many winners are found one after another, and more by ranking all pairs.
+const MAX_SEQUENTIAL_WINNERS: usize = 16;
+
+pub fn find(name: &str) -> Option<Operator> {
+    Some(match name {
+        "ReduceSum" => one(REDUCE, |n| reduce(n, |x, over| x.sum_over(over))),
+        "ReduceProd" => one(REDUCE, |n| reduce(n, |x, over| x.prod_over(over))),
+        "ReduceMean" => one(REDUCE, |n| reduce(n, |x, over| real(x).mean_over(over))),
+        "ReduceMax" => one(REDUCE, |n| reduce(n, |x, over| extreme(x, over, Reduction::Max))),
+        "ReduceMin" => one(REDUCE, |n| reduce(n, |x, over| extreme(x, over, Reduction::Min))),
+        "ReduceL1" => one(REDUCE, |n| reduce(n, |x, over| x.abs().sum_over(over))),
+        "ReduceL2" => one(REDUCE, |n| reduce(n, |x, over| real(x).norm_over(over))),
+        "ReduceSumSquare" => one(REDUCE, |n| reduce(n, |x, over| x.square().sum_over(over))),
+        "ReduceLogSum" => one(REDUCE, |n| reduce(n, |x, over| real(x).sum_over(over).log())),
+        "ReduceLogSumExp" => one(REDUCE, |n| reduce(n, |x, over| real(x).logsumexp_over(over))),
+        "ArgMax" => one(POSITION, |n| position(n, |x, axis| x.argmax(axis))),
+        "ArgMin" => one(POSITION, |n| position(n, |x, axis| x.argmin(axis))),
+        "CumSum" => {
+            one("exclusive reverse", |n| running(n, 0.0, |x, axis| x.cumsum(axis as isize)))
+        }
+        "CumProd" => {
+            one("exclusive reverse", |n| running(n, 1.0, |x, axis| scan(x, axis, |a, b| a * b)))
+        }
+        "LogCumSumExp" => one("axis", |n| {
+            let x = n.input(0)?;
+            Ok(scan(x, n.axis(x, 0)?, |a, b| a.graph.stack([a, b], 0).logsumexp_over(0)))
+        }),
+        "TopK" => several("axis largest sorted", top_k),
+        _ => return None,
+    })
+}
+
+fn real(x: Tensor<'_>) -> Tensor<'_> {
+    if x.dtype().is_float() { x } else { x.cast(DType::F64) }
+}
+
+fn reduce<'g>(
+    n: &Node<'_, 'g>,
+    build: fn(Tensor<'g>, Keep<&[isize]>) -> Tensor<'g>,
+) -> Result<Tensor<'g>> {
+    let x = n.input(0)?;
+    let mut chosen = axes(&n.list("axes", 1)?.unwrap_or_default(), x.rank())?;
+    if chosen.is_empty() && !n.flag("noop_with_empty_axes", false) {
+        chosen = (0..x.rank()).collect();
+    }
+    let y = build(x, Keep(&signed(chosen.iter().copied()))).cast(x.dtype());
+    let others = (0..x.rank()).filter(|axis| !chosen.contains(axis));
+    let shape: Vec<_> = others.map(|axis| x.extent(axis)).collect();
+    Ok(if n.flag("keepdims", true) { y } else { y.reshape(shape) })
+}
+
+/// Unlike the engine's, the extreme of nothing is defined: it is the far end of the type's range.
+fn extreme<'g>(x: Tensor<'g>, over: Keep<&[isize]>, op: Reduction) -> Tensor<'g> {
+    if over.0.iter().all(|&axis| x.dim(axis) > 0) {
+        return if op == Reduction::Max { x.max_over(over) } else { x.min_over(over) };
+    }
+    let (least, most) = match x.dtype() {
+        DType::Bool => (0, 1),
+        DType::U8 => (0, u8::MAX.into()),
+        DType::I32 => (i32::MIN.into(), i32::MAX.into()),
+        _ => (i64::MIN, i64::MAX),
+    };
+    let value = match x.dtype().is_float() {
+        true => op.identity(x.dtype()),
+        false => Scalar::Int(if op == Reduction::Max { least } else { most }),
+    };
+    x.graph.push(Op::Fill(value), &[], x.sum_over(over).cast(x.dtype()).ty())
+}
+
+fn position<'g>(
+    n: &Node<'_, 'g>,
+    first: fn(Tensor<'g>, isize) -> Tensor<'g>,
+) -> Result<Tensor<'g>> {
+    let x = n.input(0)?;
+    let axis = n.axis(x, 0)? as isize;
+    let found = match n.flag("select_last_index", false) {
+        true => x.dim(axis) as f64 - 1.0 - first(x.flip(axis), axis),
+        false => first(x, axis),
+    };
+    Ok(if n.flag("keepdims", true) { found.unsqueeze(axis) } else { found })
+}
+
+fn running<'g>(
+    n: &Node<'_, 'g>,
+    neutral: f64,
+    inclusive: fn(Tensor<'g>, usize) -> Tensor<'g>,
+) -> Result<Tensor<'g>> {
+    let x = n.input(0)?;
+    let axis = axis(n.known_scalar(1)?.to_i64(), x.rank())?;
+    let directed = |x: Tensor<'g>| if n.flag("reverse", false) { x.flip(axis as isize) } else { x };
+    let mut terms = directed(x);
+    if n.flag("exclusive", false) {
+        terms = terms.pad(axis as isize, 1, 0, neutral).slice(axis as isize, ..x.extent(axis));
+    }
+    Ok(directed(inclusive(terms, axis).cast(x.dtype())))
+}
+
+/// Running totals of any associative operation, in a logarithmic number of passes.
+fn scan<'g>(
+    mut x: Tensor<'g>,
+    axis: usize,
+    combine: fn(Tensor<'g>, Tensor<'g>) -> Tensor<'g>,
+) -> Tensor<'g> {
+    let (len, at, mut reach) = (x.extent(axis), axis as isize, 1);
+    while reach < len {
+        let later = combine(x.slice(at, ..len - reach), x.slice(at, reach..));
+        x = x.graph.concat([x.slice(at, ..reach), later], at);
+        reach *= 2;
+    }
+    x
+}
+
+/// The result is always sorted, which `sorted = 0` allows. Among equals the lower index comes first.
+fn top_k<'g>(n: &Node<'_, 'g>) -> Result<Vec<Tensor<'g>>> {
+    let (g, x, k) = (n.graph(), n.input(0)?, n.known_scalar(1)?.to_i64());
+    let (axis, last) = (n.axis(x, -1)?, x.rank() - 1);
+    let len = x.extent(axis);
+    ensure!((0..=len as i64).contains(&k), Shape, "axis {axis} of {x:?} has no top {k}");
+    let keys = real(x).stop_gradient().move_axis(axis, last);
+    let keys = keys.is_nan().select(f64::INFINITY, keys);
+    let keys = if n.flag("largest", true) { keys } else { -keys };
+    let order = if (1..=MAX_SEQUENTIAL_WINNERS).contains(&(k as usize)) {
+        let mut taken = g.zeros(DType::Bool, keys.shape());
+        let next = |_| {
+            let best = taken.select(f64::NEG_INFINITY, keys).max_over(Keep(-1));
+            let winner = (keys.eq(best) & !taken).select(g.arange(len), len as f64).min_over(-1);
+            taken = taken | winner.matches(len);
+            winner
+        };
+        g.stack((0..k).map(next), -1)
+    } else {
+        check_size(&[keys.shape(), vec![len]].concat())?;
+        let (own, other) = (keys.unsqueeze(-1), keys.unsqueeze(-2));
+        let earlier = g.arange(len).lt(g.arange(len).unsqueeze(-1));
+        let ranks = (other.gt(own) | other.eq(own) & earlier).sum_over(-1);
+        let positions = g.arange(len).cast(DType::F64).broadcast_to(keys.shape());
+        positions.scattered(ranks, len).slice(-1, ..k as usize).cast(DType::I64)
+    };
+    let order = order.move_axis(last, axis);
+    Ok(vec![x.gather(axis as isize, order), order])
+}

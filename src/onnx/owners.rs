@@ -1,0 +1,346 @@
+//! Which example each element of a traced graph depends on.
+//!
+//! The answer is exact for every way of moving the batch about, as it is kept element by element. It is
+//! cheap because an axis along which it does not change is kept with extent 1.
+
+use std::collections::HashMap;
+
+use ndarray::{ArrayD, Axis, Zip};
+
+use super::fold::{Evaluator, Values, collected, gathered, scattered, sliced};
+use crate::error::{Result, ensure, error};
+use crate::graph::{ConvShape, NodeId, Op, Tensor};
+use crate::ops::broadcast_shapes;
+use crate::primitive::{Binary, ConvPass, Reduction, Unary};
+
+const MAX_ELEMENTS: usize = 1 << 26;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Owner {
+    Nobody,
+    Example(u16),
+    /// A sum of terms that each belong to one example, as a batch's loss is.
+    Pooled,
+    Mixed,
+}
+
+impl Owner {
+    /// The owner of any function of two elements.
+    fn join(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Nobody, owner) | (owner, Self::Nobody) => owner,
+            _ if self == other => self,
+            _ => Self::Mixed,
+        }
+    }
+
+    /// The owner of two elements in one sum.
+    fn pool(self, other: Self) -> Self {
+        match self.join(other) {
+            Self::Mixed if self != Self::Mixed && other != Self::Mixed => Self::Pooled,
+            owner => owner,
+        }
+    }
+
+    fn unpooled(self) -> Self {
+        if self == Self::Pooled { Self::Mixed } else { self }
+    }
+}
+
+/// An owner for each element of a tensor. Each extent is the tensor's, or else 1.
+#[derive(Clone, Debug)]
+pub struct Owners(ArrayD<Owner>);
+
+/// Where the examples are in a tensor: `axis` is `[outer, examples, inner]`, merged.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Place {
+    pub axis: usize,
+    pub inner: usize,
+}
+
+impl Owners {
+    pub fn nobody(rank: usize) -> Self {
+        Self(ArrayD::from_elem(vec![1; rank], Owner::Nobody))
+    }
+
+    pub fn of_batch(rank: usize, axis: usize, size: usize) -> Self {
+        let shape: Vec<_> = (0..rank).map(|own| if own == axis { size } else { 1 }).collect();
+        Self(ArrayD::from_shape_fn(shape, |index| Owner::Example(index[axis] as u16)))
+    }
+
+    pub fn contains(&self, owner: Owner) -> bool {
+        self.0.iter().any(|&own| own == owner)
+    }
+
+    pub fn is_nobody(&self) -> bool {
+        self.0.iter().all(|&own| own == Owner::Nobody)
+    }
+
+    /// Where `size` examples are, if they are apart and in order.
+    pub fn place(&self, size: usize) -> Option<Place> {
+        let holds = |&Place { axis, inner }: &Place| {
+            self.0.axis_iter(Axis(axis)).enumerate().all(|(position, slice)| {
+                let expected = Owner::Example((position / inner % size) as u16);
+                slice.iter().all(|&owner| owner == expected || owner == Owner::Nobody)
+            })
+        };
+        let candidates = self.0.shape().iter().enumerate().flat_map(|(axis, &extent)| {
+            let share = if extent.is_multiple_of(size) { extent / size } else { 0 };
+            let inners = (1..=share).rev().filter(move |&inner| share.is_multiple_of(inner));
+            inners.map(move |inner| Place { axis, inner })
+        });
+        candidates.into_iter().find(holds)
+    }
+
+    fn varies_along(&self, axis: usize) -> bool {
+        self.0.shape()[axis] > 1
+    }
+
+    fn compact(mut owners: ArrayD<Owner>) -> Self {
+        for axis in (0..owners.ndim()).map(Axis) {
+            let same = |slice| slice == owners.index_axis(axis, 0);
+            if owners.len_of(axis) > 1 && owners.axis_iter(axis).skip(1).all(same) {
+                owners = owners.select(axis, &[0]);
+            }
+        }
+        Self(owners)
+    }
+
+    fn stretched(&self, shape: &[usize]) -> Result<ArrayD<Owner>> {
+        check_size(shape)?;
+        self.0.broadcast(shape).map(|view| view.to_owned()).ok_or_else(inconsistent)
+    }
+
+    /// With the tensor's own extents on the chosen axes.
+    fn spread(&self, shape: &[usize], chosen: impl Fn(usize) -> bool) -> Result<ArrayD<Owner>> {
+        let extent = |axis| if chosen(axis) { shape[axis] } else { self.0.shape()[axis] };
+        self.stretched(&(0..shape.len()).map(extent).collect::<Vec<_>>())
+    }
+
+    fn join(&self, other: &Self) -> Result<Self> {
+        let mut joined = self.stretched(&broadcast_shapes(self.0.shape(), other.0.shape())?)?;
+        Zip::from(&mut joined).and_broadcast(&other.0).for_each(|a, &b| *a = a.join(b));
+        Ok(Self(joined))
+    }
+
+    fn folded(&self, axis: usize, combine: fn(Owner, Owner) -> Owner) -> Self {
+        Self(self.0.fold_axis(Axis(axis), Owner::Nobody, |&a, &b| combine(a, b)))
+    }
+
+    /// Each element stands for all those along these axes.
+    fn blurred(&self, axes: impl IntoIterator<Item = usize>) -> Self {
+        let blur = |it: Self, axis| Self(it.folded(axis, Owner::join).0.insert_axis(Axis(axis)));
+        axes.into_iter().fold(self.clone(), blur)
+    }
+
+    fn with_rank(mut self, rank: usize) -> Self {
+        while self.0.ndim() < rank {
+            self.0.insert_axis_inplace(Axis(self.0.ndim()));
+        }
+        self
+    }
+
+    /// Runs of axes that hold the same elements on both sides stay compact, if they were.
+    fn reshaped(&self, from: &[usize], to: &[usize]) -> Result<Self> {
+        let (mut spread, mut result) = (vec![1; from.len()], vec![1; to.len()]);
+        let (mut i, mut j) = (0, 0);
+        while i < from.len() && j < to.len() {
+            let (first, start, mut ours, mut theirs) = (i, j, from[i], to[j]);
+            (i, j) = (i + 1, j + 1);
+            while ours != theirs {
+                if ours < theirs {
+                    (ours, i) = (ours * from[i], i + 1);
+                } else {
+                    (theirs, j) = (theirs * to[j], j + 1);
+                }
+            }
+            if (first..i).any(|axis| self.varies_along(axis)) {
+                spread[first..i].copy_from_slice(&from[first..i]);
+                result[start..j].copy_from_slice(&to[start..j]);
+            }
+        }
+        let owners = collected(&result, self.stretched(&spread)?.into_iter());
+        owners.map(Self).ok_or_else(inconsistent)
+    }
+
+    /// The owners of each group of channels, for the `extent` channels of a convolution's result.
+    fn by_group(&self, axis: usize, groups: usize, extent: usize) -> Self {
+        let size = self.0.shape()[axis] / groups;
+        if groups == 1 || !self.varies_along(axis) {
+            return self.blurred([axis]);
+        }
+        let shape: Vec<_> = self
+            .0
+            .shape()
+            .iter()
+            .enumerate()
+            .map(|(own, &n)| if own == axis { groups } else { n })
+            .collect();
+        let each = ArrayD::from_shape_fn(shape, |mut index| {
+            let first = index[axis] * size;
+            (first..first + size).fold(Owner::Nobody, |all, channel| {
+                index[axis] = channel;
+                all.join(self.0[&index])
+            })
+        });
+        let group_of: Vec<_> = (0..extent).map(|channel| channel / (extent / groups)).collect();
+        Self(each.select(Axis(axis), &group_of))
+    }
+}
+
+fn check_size(shape: &[usize]) -> Result<()> {
+    let size = shape.iter().fold(1usize, |size, &extent| size.saturating_mul(extent));
+    ensure!(
+        size <= MAX_ELEMENTS,
+        Shape,
+        "a tensor of {shape:?} is too large to follow the batch through"
+    );
+    Ok(())
+}
+
+fn inconsistent() -> crate::Error {
+    error!(Shape, "the batch cannot be followed through this node")
+}
+
+/// Finds the owners of one node from those of its inputs.
+#[derive(Default)]
+pub struct Tracker {
+    evaluator: Evaluator,
+    /// The indices that a run gave, for the gathers and scatters whose indices depend on data.
+    pub observed: HashMap<NodeId, Values>,
+    /// The indices that were needed but not known. Each example was taken to keep to its own rows.
+    pub guessed: Vec<NodeId>,
+}
+
+impl Tracker {
+    pub fn owners(&mut self, tensor: Tensor<'_>, inputs: &[&Owners]) -> Result<Owners> {
+        let (node, operands) = (tensor.node(), tensor.inputs());
+        let (shape, rank) = (&node.ty.shape[..], tensor.rank());
+        let is_empty = node.ty.len() == 0;
+        if is_empty || node.op == Op::Group || inputs.iter().all(|input| input.is_nobody()) {
+            return Ok(Owners::nobody(rank));
+        }
+        let mut unpooled = |(position, &input): (usize, &&Owners)| {
+            let keeps =
+                !input.contains(Owner::Pooled) || self.keeps_pooled(tensor, position, inputs);
+            if keeps { input.clone() } else { Owners(input.0.mapv(Owner::unpooled)) }
+        };
+        let inputs: Vec<_> = inputs.iter().enumerate().map(&mut unpooled).collect();
+        let x = &inputs[0];
+        let owners = match &node.op {
+            Op::Reshape => x.reshaped(&operands[0].shape(), shape)?,
+            Op::Permute(order) => Owners(x.0.clone().permuted_axes(&order[..])),
+            &Op::Slice { axis, start, step } if x.varies_along(axis) => {
+                Owners(sliced(&x.0.view(), axis, start, step, shape[axis]))
+            }
+            &Op::Concat { axis } => concatenated(&inputs, &operands, axis)?,
+            &Op::Unfold { axis, .. } => Owners(x.blurred([axis]).0.insert_axis(Axis(axis))),
+            &Op::Reduce(Reduction::Sum, axis) => x.folded(axis, Owner::pool),
+            &Op::Reduce(_, axis) => x.folded(axis, Owner::join),
+            &Op::Cumsum(axis) => x.blurred([axis]),
+            Op::MatMul { .. } => x.blurred([rank - 1]).join(&inputs[1].blurred([rank - 2]))?,
+            Op::Conv(pass, conv) => convolved(x, &inputs[1], *pass, conv, shape)?,
+            Op::Pool(_, windows) => x.blurred(rank - windows.len()..rank),
+            Op::Gather => self.gather(x, &inputs[1], &operands)?,
+            Op::ScatterAdd => self.scatter(x, &inputs[1], &operands, shape)?,
+            _ => inputs[1..].iter().try_fold(x.clone(), |all, input| all.join(input))?,
+        };
+        Ok(Owners::compact(owners.0))
+    }
+
+    /// Whether a sum over examples is still one after this op.
+    ///
+    /// Beside what is linear, it may be divided by a count, such as that of the labels not ignored.
+    fn keeps_pooled(&mut self, tensor: Tensor<'_>, position: usize, inputs: &[&Owners]) -> bool {
+        let is_count = !self.evaluator.is_learned(tensor.inputs()[position]);
+        match tensor.node().op {
+            Op::Binary(Binary::Mul) => inputs[1 - position].is_nobody(),
+            Op::Binary(Binary::Div) => position == 0 || is_count,
+            Op::Compare(_) | Op::Binary(Binary::Max | Binary::Min) => is_count,
+            Op::Binary(Binary::Add | Binary::Sub)
+            | Op::Unary(Unary::Neg)
+            | Op::Reduce(Reduction::Sum, _)
+            | Op::Select
+            | Op::Cast
+            | Op::Identity
+            | Op::Concat { .. } => true,
+            ref op => op.is_view(),
+        }
+    }
+
+    fn indices(&mut self, indices: Tensor<'_>) -> Option<Values> {
+        let known = self.observed.get(&indices.id).cloned();
+        let known = known.or_else(|| self.evaluator.values(indices));
+        if known.is_none() {
+            self.guessed.push(indices.id);
+        }
+        known
+    }
+
+    fn gather(&mut self, table: &Owners, by: &Owners, operands: &[Tensor<'_>]) -> Result<Owners> {
+        let (axis, rank) = (operands[1].rank() - 1, operands[0].rank());
+        let by = by.clone().with_rank(rank);
+        if !table.varies_along(axis) {
+            return table.join(&by);
+        }
+        let Some(indices) = self.indices(operands[1]) else { return Ok(by) };
+        let rows = table.spread(&operands[0].shape(), |own| own <= axis)?;
+        check_size(&[indices.shape(), &rows.shape()[axis + 1..]].concat())?;
+        Owners(gathered(&rows.view(), &indices.view()).ok_or_else(inconsistent)?).join(&by)
+    }
+
+    fn scatter(
+        &mut self,
+        values: &Owners,
+        by: &Owners,
+        operands: &[Tensor<'_>],
+        shape: &[usize],
+    ) -> Result<Owners> {
+        let axis = operands[1].rank() - 1;
+        let values = values.join(&by.clone().with_rank(shape.len()))?;
+        if !values.varies_along(axis) && axis > 0 {
+            return Ok(values);
+        }
+        let Some(indices) = self.indices(operands[1]) else {
+            return Ok(Owners::nobody(shape.len()));
+        };
+        let rows = values.spread(&operands[0].shape(), |own| own <= axis)?;
+        let shape = [&shape[..=axis], &rows.shape()[axis + 1..]].concat();
+        check_size(&shape)?;
+        let owners = scattered(&rows.view(), &indices.view(), &shape, Owner::Nobody, Owner::join);
+        owners.map(Owners).ok_or_else(inconsistent)
+    }
+}
+
+fn concatenated(parts: &[Owners], operands: &[Tensor<'_>], axis: usize) -> Result<Owners> {
+    let varies = |own: usize| own == axis || parts.iter().any(|part| part.varies_along(own));
+    let varies: Vec<_> = (0..operands[0].rank()).map(varies).collect();
+    let extent = operands.iter().map(|operand| operand.extent(axis)).sum();
+    let whole = operands[0].shape_with(axis, extent).into_iter().zip(&varies);
+    check_size(
+        &whole.map(|(extent, &varies)| if varies { extent } else { 1 }).collect::<Vec<_>>(),
+    )?;
+    let spread =
+        |(part, operand): (&Owners, &Tensor<'_>)| part.spread(&operand.shape(), |own| varies[own]);
+    let parts = parts.iter().zip(operands).map(spread).collect::<Result<Vec<_>>>()?;
+    let views: Vec<_> = parts.iter().map(|part| part.view()).collect();
+    ndarray::concatenate(Axis(axis), &views).map(Owners).map_err(|_| inconsistent())
+}
+
+/// Groups matter because a model with a kernel for each example makes each example a group.
+fn convolved(
+    x: &Owners,
+    weight: &Owners,
+    pass: ConvPass,
+    conv: &ConvShape,
+    shape: &[usize],
+) -> Result<Owners> {
+    let (rank, groups) = (shape.len(), conv.groups);
+    check_size(&shape[..2])?;
+    let mut kernels = weight.blurred(1..rank);
+    if pass != ConvPass::Forward || kernels.varies_along(0) {
+        kernels = kernels.by_group(0, groups, shape[1]);
+    }
+    kernels.0.swap_axes(0, 1);
+    x.blurred(2..rank).by_group(1, groups, shape[1]).join(&kernels)
+}
