@@ -1,8 +1,9 @@
 //! Random projections whose dot products are unbiased, with no parameters-by-`K` matrix.
 //!
-//! A matrix `G` becomes the first `K` entries of `A^T G B / sqrt(K)`, for random signs `A` and `B`.
-//! Any other parameter is count-sketched. The map depends only on the seed and on the parameter's
-//! name and shape, so results can be compared across forms, batches, programs and devices.
+//! A large matrix `G` becomes `A^T G B` for random signs `A` and `B`, scaled and padded to `K`. Any
+//! other parameter is count-sketched. The map depends only on the seed and on the parameter's name
+//! and shape, so results can be compared across forms, batches, programs and devices. Users keep
+//! projections in files, so it must never change.
 
 use super::gradient::{Form, Gradient, total};
 use crate::graph::Tensor;
@@ -15,6 +16,8 @@ impl<'g> Gradient<'g> {
         let rows = self.one.shape().into_iter().find(|&extent| extent > 1).unwrap_or(1);
         match self.one.numel() / rows {
             0 | 1 => self.sketch(dimensions, stream),
+            // A sketch is far less noisy, and at this size no dearer.
+            _ if self.one.numel() <= 2 * dimensions => self.sketch(dimensions, stream),
             columns => self.kronecker([rows, columns], dimensions, stream),
         }
     }
@@ -34,12 +37,15 @@ impl<'g> Gradient<'g> {
         dimensions: usize,
         stream: Stream,
     ) -> Tensor<'g> {
-        // More directions than a short side has would repeat information; the other side takes them.
+        // A short side is kept whole, and the other side takes the directions that are left.
         let short = rows.min(columns).min(dimensions.isqrt());
-        let long = dimensions.div_ceil(short);
+        let long = dimensions / short;
         let [down, across] = if rows <= columns { [short, long] } else { [long, short] };
-        let a = self.signs(stream.named("rows"), [rows, down]);
-        let b = self.signs(stream.named("columns"), [columns, across]);
+        let side = |name: &str, extent: usize, directions: usize| match extent == short {
+            true if directions == short => self.graph().eye(self.dtype(), short),
+            _ => self.signs(stream.named(name), [extent, directions]) / (directions as f64).sqrt(),
+        };
+        let (a, b) = (side("rows", rows, down), side("columns", columns, across));
         let of_dense = |dense: Tensor<'g>| {
             let count = dense.extent(0);
             let narrowed = dense.reshape([count * rows, columns]).product(b, true);
@@ -68,7 +74,8 @@ impl<'g> Gradient<'g> {
             }
             None => self.map_chunks(of_dense),
         };
-        projected.flatten(1).slice(1, ..dimensions) * (dimensions as f64).powf(-0.5)
+        let padding = self.zeros([self.batch(), dimensions - down * across]);
+        self.graph().concat([projected.flatten(1), padding], 1)
     }
 
     fn bits(&self, stream: Stream, len: usize) -> Tensor<'g> {
