@@ -28,11 +28,15 @@
 #![cfg_attr(not(feature = "extract"), allow(dead_code, unused_imports))]
 
 mod array;
+#[cfg(feature = "extract")]
+pub mod attribution;
 mod autodiff;
 mod backend;
 mod compile;
 pub mod data;
 mod error;
+#[cfg(feature = "extract")]
+pub mod extract;
 mod graph;
 pub mod nn;
 #[cfg(feature = "onnx")]

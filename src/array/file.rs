@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::fs::File;
 use std::io::{BufWriter, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::path::Path;
 
 use safetensors::Dtype;
@@ -81,7 +82,7 @@ pub(crate) fn write_arrays<'a, Handle, Fetched: Borrow<Array>>(
 }
 
 /// All that comes before the first array. Its keys are sorted, so equal contents give equal files.
-fn header<'a>(
+pub(crate) fn header<'a>(
     entries: impl Iterator<Item = (&'a str, &'a TensorType)>,
     metadata: &[(&str, &str)],
 ) -> Result<Vec<u8>> {
@@ -156,6 +157,10 @@ impl<'a> ArrayFile<'a> {
         self.header.metadata().as_ref()?.get(key).map(String::as_str)
     }
 
+    pub fn all_metadata(&self) -> BTreeMap<String, String> {
+        self.header.metadata().clone().into_iter().flatten().collect()
+    }
+
     /// The type and shape of one of [`names`](Self::names).
     pub fn ty(&self, name: &str) -> Result<TensorType> {
         let (TensorInfo { dtype, shape, .. }, path) = (self.info(name), self.path.display());
@@ -167,9 +172,21 @@ impl<'a> ArrayFile<'a> {
 
     /// The array of one of [`names`](Self::names).
     pub fn read(&self, name: &str) -> Result<Array> {
-        let (ty, mut file) = (self.ty(name)?, &self.file);
-        let mut array = Array::zeros(ty.dtype, &ty.shape)?;
-        file.seek(SeekFrom::Start(self.start + self.info(name).data_offsets.0 as u64))
+        self.read_part(name, self.ty(name)?, 0)
+    }
+
+    /// As [`read`](Self::read), for positions that its first axis has.
+    pub fn read_rows(&self, name: &str, rows: Range<usize>) -> Result<Array> {
+        let mut ty = self.ty(name)?;
+        let skipped = rows.start * TensorType::new(ty.dtype, &ty.shape[1..]).bytes();
+        ty.shape[0] = rows.len();
+        self.read_part(name, ty, skipped)
+    }
+
+    fn read_part(&self, name: &str, ty: TensorType, skipped_bytes: usize) -> Result<Array> {
+        let (mut array, mut file) = (Array::zeros(ty.dtype, &ty.shape)?, &self.file);
+        let offset = self.info(name).data_offsets.0 + skipped_bytes;
+        file.seek(SeekFrom::Start(self.start + offset as u64))
             .and_then(|_| file.read_exact(array.bytes_mut()))
             .map_err(|cause| unreadable(self.path, cause))?;
         if ty.dtype == DType::Bool {

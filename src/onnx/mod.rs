@@ -36,6 +36,7 @@ mod proto;
 mod stored;
 mod warnings;
 
+pub(crate) use batch::ExampleInput;
 pub use file::{Extent, File, Port};
 pub use model::Model;
 pub use parameters::Initializer;

@@ -2,6 +2,7 @@
 //!
 //! Each test is numbered, and is one behaviour. In comments, `a -> b` is a control edge: `b` waits for `a`.
 
+#[allow(dead_code, reason = "each test target uses a part")]
 #[path = "../common/mod.rs"]
 mod common;
 

@@ -7,14 +7,16 @@ use pergrad::{Array, Device, Result};
 
 use crate::common::difference;
 
-pub fn pergrad(arguments: &[&str]) -> Output {
-    // Beside `deps/`, wherever the test binary has been carried to.
-    let tests = std::env::current_exe().unwrap();
-    let command = tests.parent().unwrap().with_file_name("pergrad");
-    Command::new(command).args(arguments).output().unwrap()
+/// Beside `deps/`, wherever the test binary has been carried to.
+pub fn executable() -> std::path::PathBuf {
+    std::env::current_exe().unwrap().parent().unwrap().with_file_name("pergrad")
 }
 
-fn text(bytes: &[u8]) -> String {
+pub fn pergrad(arguments: &[&str]) -> Output {
+    Command::new(executable()).args(arguments).output().unwrap()
+}
+
+pub fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).into_owned()
 }
 

@@ -5,8 +5,12 @@
 mod common;
 
 mod command;
+mod extract;
+mod extract_jobs;
 mod onnx;
 mod pretrained;
 mod pretrained_errors;
+mod score;
+mod scratch;
 
 use common::fixture;

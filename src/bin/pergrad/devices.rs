@@ -8,28 +8,57 @@ use pergrad::{Device, Options, Store};
 use crate::{Result, tell};
 
 #[derive(clap::Args)]
+#[group(id = "devices")]
 pub struct Flags {
     /// auto, cpu, cuda or cuda:N; auto takes a GPU if there is one, and cuda never falls back
-    #[arg(long, default_value = "auto")]
-    device: Device,
+    #[arg(long, default_value = "auto", value_parser = choice, help_heading = "Device")]
+    device: Choice,
 
     /// CPU threads [default: all]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", help_heading = "Device")]
     threads: Option<NonZeroU16>,
 }
 
+#[derive(Clone, Copy)]
+struct Choice {
+    device: Device,
+    is_numbered: bool,
+}
+
+fn choice(text: &str) -> pergrad::Result<Choice> {
+    Ok(Choice { device: text.parse()?, is_numbered: text.contains(':') })
+}
+
 impl Flags {
-    /// Opens a store on the chosen device, and says which that is.
-    pub fn open(&self, mut options: Options) -> Result<Store> {
-        if let Some(threads) = self.threads {
-            options = options.threads(threads.get().into());
+    pub fn threads(&self) -> Option<usize> {
+        self.threads.map(|threads| threads.get().into())
+    }
+
+    /// Says which device is taken. Unless one was named, a machine's processes take its GPUs in turn.
+    pub fn choose(&self, local_rank: usize) -> Result<Device> {
+        let device = match self.device {
+            Choice { device: Device::Cuda(_), is_numbered: false } => {
+                Device::Cuda(local_rank.checked_rem(Device::gpus()?.len()).unwrap_or(0))
+            }
+            Choice { device, .. } => device,
+        };
+        match self.threads {
+            Some(threads) if device == Device::Cpu => {
+                tell(format_args!("using cpu (--threads {threads})"));
+            }
+            threads => {
+                tell(format_args!("using {device} ({})", device.description()?));
+                if threads.is_some() {
+                    tracing::warn!("--threads has no effect on a GPU");
+                }
+            }
         }
-        let store = Store::with_options(self.device, options)?;
-        tell(format_args!("using {} ({})", self.device, self.device.description()?));
-        if self.threads.is_some() && self.device != Device::Cpu {
-            tell(format_args!("warning: --threads has no effect on a GPU"));
-        }
-        Ok(store)
+        Ok(device)
+    }
+
+    pub fn open(&self, options: Options) -> Result<Store> {
+        let options = self.threads().into_iter().fold(options, Options::threads);
+        Ok(Store::with_options(self.choose(0)?, options)?)
     }
 }
 

@@ -1,15 +1,19 @@
 //! The `pergrad` command. Results go to standard output, and everything else to standard error.
 
+mod console;
 mod demo;
 mod devices;
 mod epsilon;
+mod extract;
+mod job;
+mod score;
 
 use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
-use tracing::level_filters::LevelFilter;
-use tracing_subscriber::fmt::format::FmtSpan;
+use clap::{CommandFactory, Parser, Subcommand};
+use console::tell;
 
 type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
 
@@ -31,41 +35,65 @@ enum Command {
     Demo(demo::Arguments),
     /// List the devices, and say why CUDA is unavailable if it is
     Devices,
+    /// Show a model's inputs, its parameters, and any operators that are not supported
+    Inspect {
+        /// An ONNX file, a Hugging Face folder, or a name on the hub
+        model: PathBuf,
+    },
+    /// Write each example's gradient, or what is computed from them, to a safetensors file
+    Extract(extract::Arguments),
+    /// Check a model's gradients against finite differences, and this device against the CPU
+    Check(job::Flags),
+    /// Join the files of shards into one
+    Merge(extract::MergeArguments),
+    /// Rank training examples: those that look wrong, or those that mattered to some queries
+    Score(score::Arguments),
     /// Print the epsilon that a run of DP-SGD spends
     Epsilon(epsilon::Arguments),
+    /// Print the script that gives a shell completions for this command
+    Completions { shell: clap_complete::Shell },
 }
 
 fn main() -> ExitCode {
     let Arguments { command, verbose } = Arguments::parse();
-    let levels = [LevelFilter::WARN, LevelFilter::INFO, LevelFilter::DEBUG, LevelFilter::TRACE];
-    tracing_subscriber::fmt()
-        .with_max_level(levels[usize::from(verbose.min(3))])
-        .with_span_events(FmtSpan::CLOSE)
-        .with_writer(io::stderr)
-        .init();
+    console::start(verbose);
+    let outcome = run(command, &mut io::stdout());
+    console::end_progress();
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    // The reader has seen enough, as with `| head`.
+    if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) {
+        return ExitCode::SUCCESS;
+    }
+    tell(format_args!("error: {error}"));
+    if error.is::<WrongUsage>() { ExitCode::from(2) } else { ExitCode::FAILURE }
+}
 
-    let out = &mut io::stdout();
-    let outcome = match command {
+fn run(command: Command, out: &mut impl Write) -> Result {
+    match command {
         Command::Demo(arguments) => demo::run(&arguments, out),
         Command::Devices => devices::list(out),
+        Command::Inspect { model } => Ok(writeln!(out, "{}", pergrad::extract::inspect(model)?)?),
+        Command::Extract(arguments) => extract::run(&arguments, out),
+        Command::Check(flags) => job::check(&flags, out),
+        Command::Merge(arguments) => extract::merge(&arguments, out),
+        Command::Score(arguments) => score::run(&arguments, out),
         Command::Epsilon(arguments) => epsilon::run(&arguments, out),
-    };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        // The reader has seen enough, as with `| head`.
-        Err(error)
-            if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) =>
-        {
-            ExitCode::SUCCESS
-        }
-        Err(error) => {
-            tell(format_args!("error: {error}"));
-            ExitCode::FAILURE
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "pergrad", &mut script);
+            Ok(out.write_all(&script)?)
         }
     }
 }
 
-/// Writes a line of progress. Unlike `eprintln!`, it does not panic if nobody is listening.
-fn tell(line: std::fmt::Arguments<'_>) {
-    let _ = writeln!(io::stderr(), "{line}");
+/// Flags that cannot be right whatever the files hold.
+#[derive(Debug)]
+struct WrongUsage(pergrad::Error);
+
+impl std::fmt::Display for WrongUsage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.0.fmt(f)
+    }
 }
+
+impl std::error::Error for WrongUsage {}

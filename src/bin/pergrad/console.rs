@@ -1,0 +1,80 @@
+//! Standard error: messages, the library's warnings, and progress.
+
+use std::fmt;
+use std::io::{self, IsTerminal, Write};
+use std::sync::{LazyLock, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use tracing::field::Field;
+use tracing::level_filters::LevelFilter;
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::filter::filter_fn;
+use tracing_subscriber::fmt::format::FmtSpan;
+use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
+use tracing_subscriber::util::SubscriberInitExt;
+
+/// How often progress gets a line of its own where there is no terminal to draw a bar on.
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+
+static BAR: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::hidden);
+
+/// Shows the library's warnings, and with `verbose` its timings too.
+pub fn start(verbose: u8) {
+    let levels = [LevelFilter::OFF, LevelFilter::INFO, LevelFilter::DEBUG, LevelFilter::TRACE];
+    let timings = tracing_subscriber::fmt::layer()
+        .with_span_events(FmtSpan::CLOSE)
+        .with_writer(io::stderr)
+        .with_filter(filter_fn(|metadata| !is_for_users(metadata)))
+        .with_filter(levels[usize::from(verbose.min(3))]);
+    let messages = Messages.with_filter(filter_fn(is_for_users).with_max_level_hint(Level::INFO));
+    tracing_subscriber::registry().with(timings).with(messages).init();
+}
+
+fn is_for_users(metadata: &tracing::Metadata<'_>) -> bool {
+    let is_download = metadata.target().starts_with("pergrad::pretrained::hub");
+    metadata.is_event() && *metadata.level() <= if is_download { Level::INFO } else { Level::WARN }
+}
+
+struct Messages;
+
+impl<S: Subscriber> Layer<S> for Messages {
+    fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
+        let prefix = if *event.metadata().level() <= Level::WARN { "warning: " } else { "" };
+        event.record(&mut |field: &Field, message: &dyn fmt::Debug| {
+            if field.name() == "message" {
+                tell(format_args!("{prefix}{message:?}"));
+            }
+        });
+    }
+}
+
+/// Writes a line. Unlike `eprintln!`, it does not panic if nobody is listening.
+pub fn tell(line: fmt::Arguments<'_>) {
+    // In one write, so that the lines of a cluster's processes do not mix.
+    let _ = BAR.suspend(|| io::stderr().write_all(format!("{line}\n").as_bytes()));
+}
+
+pub fn show_progress(done: usize, total: usize) {
+    static LOGGED: Mutex<Option<Instant>> = Mutex::new(None);
+    let is_new = BAR.length() != Some(total as u64) || BAR.position() > done as u64;
+    BAR.set_length(total as u64);
+    BAR.set_position(done as u64);
+    if is_new {
+        let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len}, {eta} left");
+        BAR.set_style(style.expect("the template is valid"));
+        BAR.set_draw_target(ProgressDrawTarget::stderr());
+        BAR.reset_eta();
+    }
+    let mut logged = LOGGED.lock().unwrap_or_else(PoisonError::into_inner);
+    if logged.get_or_insert_with(Instant::now).elapsed() > LOG_INTERVAL
+        && !io::stderr().is_terminal()
+    {
+        tell(format_args!("{done} of {total} done, {} left", HumanDuration(BAR.eta())));
+        *logged = Some(Instant::now());
+    }
+}
+
+pub fn end_progress() {
+    BAR.finish_and_clear();
+}

@@ -1,0 +1,111 @@
+//! `pergrad extract` and `pergrad merge`.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use pergrad::extract::{Output, Rank, Request, Shard, Summary};
+
+use crate::{Result, WrongUsage, console, job};
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// The safetensors file to write
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+
+    /// Any of grads, norms, param-norms, sum, clipped-sum, second-moment, gram and projection
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "norms")]
+    what: Vec<Output>,
+
+    /// The bound for clipped-sum: each gradient is scaled by min(1, C / norm)
+    #[arg(long, value_name = "C", allow_negative_numbers = true)]
+    clip: Option<f64>,
+
+    /// The length of each projection [default: 2048]
+    #[arg(long, value_name = "K")]
+    projection_dim: Option<usize>,
+
+    /// Seeds the projection [default: 0]
+    #[arg(long, value_name = "S")]
+    seed: Option<u64>,
+
+    /// Take share I of N, from 0; auto takes it, a GPU and a file name from Slurm, torchrun or MPI
+    #[arg(long, value_name = "I/N|auto", value_parser = share)]
+    shard: Option<Share>,
+
+    /// Carry on from where an earlier run stopped
+    #[arg(long)]
+    resume: bool,
+
+    #[command(flatten)]
+    job: job::Flags,
+}
+
+#[derive(Clone, Copy)]
+enum Share {
+    Given(Shard),
+    Auto(Rank),
+}
+
+fn share(text: &str) -> pergrad::Result<Share> {
+    match text {
+        "auto" => Rank::from_environment().map(Share::Auto),
+        _ => text.parse().map(Share::Given),
+    }
+}
+
+pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
+    let mut request = Request::new(arguments.what.iter().copied()).resume(arguments.resume);
+    request = arguments.clip.into_iter().fold(request, Request::clip);
+    request = arguments.projection_dim.into_iter().fold(request, Request::projection_dim);
+    request = arguments.seed.into_iter().fold(request, Request::seed);
+    let (request, path, local_rank) = match arguments.shard {
+        None => (request, arguments.output.clone(), 0),
+        Some(Share::Given(shard)) => (request.shard(shard), arguments.output.clone(), 0),
+        Some(Share::Auto(Rank { shard, local, .. })) => {
+            (request.shard(shard), shard.file_name(&arguments.output), local)
+        }
+    };
+    request.validate().map_err(WrongUsage)?;
+    let summary = arguments.job.job(local_rank)?.extract(&request, &path)?;
+    console::end_progress();
+    describe(&summary, &path, out)
+}
+
+#[derive(clap::Args)]
+pub struct MergeArguments {
+    /// The file of every shard, in any order
+    #[arg(value_name = "SHARD", required = true)]
+    shards: Vec<PathBuf>,
+
+    /// The safetensors file to write
+    #[arg(short, long, value_name = "FILE")]
+    output: PathBuf,
+}
+
+pub fn merge(MergeArguments { shards, output }: &MergeArguments, out: &mut impl Write) -> Result {
+    describe(&pergrad::extract::merge(shards, output)?, output, out)
+}
+
+fn describe(summary: &Summary, path: &Path, out: &mut impl Write) -> Result {
+    warn_of_non_finite(summary, "are in no sum");
+    let Summary { examples, resumed, .. } = summary;
+    let (path, plural) = (path.display(), if *examples == 1 { "" } else { "s" });
+    match resumed {
+        0 => writeln!(out, "wrote {examples} example{plural} to {path}")?,
+        _ if resumed == examples => writeln!(out, "{path} is already finished")?,
+        _ => writeln!(out, "wrote {examples} examples to {path}, resuming after {resumed}")?,
+    }
+    Ok(())
+}
+
+pub fn warn_of_non_finite(
+    Summary { non_finite_count: count, non_finite, .. }: &Summary,
+    outcome: &str,
+) {
+    if *count > 0 {
+        let more =
+            if *count > non_finite.len() { format!(", {count} in all") } else { String::new() };
+        tracing::warn!("the examples that are not finite {outcome}: {non_finite:?}{more}");
+    }
+}

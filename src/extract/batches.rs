@@ -1,0 +1,53 @@
+//! The order in which a job takes its examples.
+
+use std::cmp::Reverse;
+use std::ops::Range;
+
+use crate::data::Examples;
+use crate::error::Result;
+
+/// Batches of examples of one padded length each. The longest come first, so that a job that cannot
+/// fit in memory fails at once.
+pub(crate) struct Batches {
+    order: Vec<usize>,
+    batches: Vec<Range<usize>>,
+    /// The batch size for each padded length, longest first.
+    pub sizes: Vec<usize>,
+}
+
+impl Batches {
+    /// `size_for` is given all the examples of each length in turn, and says how many make a batch.
+    pub fn new(
+        examples: &dyn Examples,
+        range: Range<usize>,
+        mut size_for: impl FnMut(&[usize]) -> Result<usize>,
+    ) -> Result<Self> {
+        let length = |&example: &usize| examples.padded_length(example);
+        let mut order: Vec<_> = range.collect();
+        order.sort_by_key(|example| Reverse(length(example)));
+        let (mut batches, mut sizes, mut start) = (Vec::new(), Vec::new(), 0);
+        for group in order.chunk_by(|a, b| length(a) == length(b)) {
+            let size = size_for(group)?;
+            sizes.push(size);
+            for batch in group.chunks(size) {
+                batches.push(start..start + batch.len());
+                start += batch.len();
+            }
+        }
+        Ok(Self { order, batches, sizes })
+    }
+
+    pub fn len(&self) -> usize {
+        self.batches.len()
+    }
+
+    /// The examples of a batch, in rising order.
+    pub fn get(&self, batch: usize) -> &[usize] {
+        &self.order[self.batches[batch].clone()]
+    }
+
+    /// The examples of all the batches before this one.
+    pub fn before(&self, batch: usize) -> &[usize] {
+        &self.order[..self.batches.get(batch).map_or(self.order.len(), |range| range.start)]
+    }
+}

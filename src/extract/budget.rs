@@ -1,0 +1,86 @@
+//! Choosing a batch size that fits in memory.
+
+use super::Job;
+use crate::array::Array;
+use crate::error::{Bytes, Result, error};
+use crate::runtime::{Device, Store};
+
+/// The program itself, its threads' scratch, and its buffers for files.
+const OVERHEAD: usize = 32 << 20;
+
+/// The memory that a job's batches may take.
+pub(crate) struct Budget {
+    /// What the model and the process hold whatever the batch.
+    held: usize,
+    /// The most that there is beside that, and whose limit it is.
+    room: usize,
+    is_users_limit: bool,
+    given_size: Option<usize>,
+    /// Past these, a larger batch is no faster.
+    useful_bytes: usize,
+    useful_size: usize,
+}
+
+impl Budget {
+    pub fn new(job: &Job, store: &Store) -> Self {
+        // The share of the model stands for a tokenizer, and for a library's workspace.
+        let held = OVERHEAD + store.bytes() + store.bytes() / 4;
+        let allowed = job.memory.map_or(usize::MAX, |bytes| bytes.saturating_sub(held));
+        let free = store.free_memory().map_or(usize::MAX, |free| free - free / 8);
+        let (useful_bytes, useful_size) = match store.device() {
+            Device::Cpu => (512 << 20, 256),
+            Device::Cuda(_) => (16 << 30, 2048),
+        };
+        let (room, is_users_limit) = (allowed.min(free), allowed < free);
+        Self { held, room, is_users_limit, given_size: job.batch_size, useful_bytes, useful_size }
+    }
+
+    /// The size for batches out of `count` examples, given the bytes that a batch of any size needs.
+    pub fn batch_size(
+        &self,
+        count: usize,
+        mut needs: impl FnMut(usize) -> Result<usize>,
+    ) -> Result<usize> {
+        let least = self.given_size.unwrap_or(1).min(count);
+        let base = needs(least)?;
+        if base > self.room {
+            return Err(self.refusal(least, base));
+        }
+        if self.given_size.is_some() || count == 1 {
+            return Ok(least);
+        }
+        let target = self.room.min(base.saturating_add(self.useful_bytes));
+        let each = needs(2)?.saturating_sub(base).max(1);
+        let estimate = (1 + (target - base) / each).min(self.useful_size);
+        let mut size = if estimate >= count { count } else { rounded(estimate) };
+        while size > 1 && needs(size)? > target {
+            size = rounded(size - 1);
+        }
+        Ok(size)
+    }
+
+    fn refusal(&self, size: usize, needed: usize) -> crate::Error {
+        let total = Bytes(needed.saturating_add(self.held));
+        let limit = match self.is_users_limit {
+            true => "--memory allows".to_owned(),
+            false => format!("the {} that the device has free", Bytes(self.room + self.held)),
+        };
+        error!(OutOfMemory, "with the model, a batch of {size} needs {total}, more than {limit}")
+            .help(match size {
+                1 => "raise --memory, choose fewer --params or outputs, or lower --max-length",
+                _ => "lower --batch-size, or leave it out to have it chosen",
+            })
+    }
+}
+
+/// Down to 1, 2, 3, 4, 6, 8, 12, ..., so that a small change in free memory seldom changes the size.
+fn rounded(size: usize) -> usize {
+    let dropped = size.ilog2().saturating_sub(1);
+    size >> dropped << dropped
+}
+
+/// A batch of `size` examples shaped like those of `batch`, for planning. Its pages are never touched.
+pub(crate) fn resized(batch: &[Array], size: usize) -> Result<Vec<Array>> {
+    let zeros = |like: &Array| Array::zeros(like.dtype(), &[&[size], &like.shape()[1..]].concat());
+    batch.iter().map(zeros).collect()
+}

@@ -1,0 +1,96 @@
+//! The Gram matrix of a whole dataset, from blocks between pairs of batches.
+//!
+//! A batch's rows are computed against itself and all later batches. The rest is mirrored at the end.
+
+use super::batches::Batches;
+use super::file::Writer;
+use super::objective::Objective;
+use crate::array::{Array, DType};
+use crate::data::Examples;
+use crate::error::Result;
+use crate::runtime::{Program, Store};
+
+/// The side of the squares that are mirrored at a time.
+const TILE: usize = 1024;
+
+/// Dot products between the gradients of two batches.
+pub(crate) struct Blocks<'a>(Program<'a, Vec<Array>>);
+
+impl<'a> Blocks<'a> {
+    pub fn new(objective: &'a Objective) -> Self {
+        Self(Program::dynamic(move |g, both| {
+            let (rows, columns) = both.split_at(both.len() / 2);
+            vec![objective.gradients(g, rows).gram_with(&objective.gradients(g, columns))]
+        }))
+    }
+
+    /// The bytes needed for two batches like this.
+    pub fn needs(&mut self, store: &Store, batch: &[Array]) -> Result<usize> {
+        Ok(self.0.plan(store, &[batch, batch].concat())?.peak_bytes())
+    }
+
+    /// The block for the arrays of two batches, one after the other.
+    pub fn between(&mut self, store: &mut Store, both: &[Array]) -> Result<Array> {
+        Ok(self.0.run(store, both)?.remove(0))
+    }
+
+    /// The whole rows of one batch, given the block with itself. Earlier batches' columns stay zero.
+    pub(super) fn rows(
+        &mut self,
+        store: &mut Store,
+        examples: &dyn Examples,
+        (batches, own): (&Batches, usize),
+        diagonal: &Array,
+    ) -> Result<Array> {
+        let mut rows = Array::zeros(DType::F32, &[batches.get(own).len(), examples.len()])?;
+        let mut place = |columns: &[usize], block: &Array| -> Result<()> {
+            let rows =
+                bytemuck::cast_slice_mut::<_, f32>(rows.bytes_mut()).chunks_mut(examples.len());
+            for (row, values) in rows.zip(block.as_slice::<f32>()?.chunks(columns.len())) {
+                columns.iter().zip(values).for_each(|(&column, &value)| row[column] = value);
+            }
+            Ok(())
+        };
+        place(batches.get(own), diagonal)?;
+        let mut both = examples.batch(batches.get(own))?;
+        let arrays = both.len();
+        for columns in (own + 1..batches.len()).map(|later| batches.get(later)) {
+            both.splice(arrays.., examples.batch(columns)?);
+            place(columns, &self.between(store, &both)?)?;
+        }
+        Ok(rows)
+    }
+}
+
+/// Copies each computed entry of the matrix across its diagonal. Doing so twice changes nothing.
+pub(super) fn mirror(writer: &mut Writer<'_>, tensor: usize, batches: &Batches) -> Result<()> {
+    let order = batches.before(batches.len());
+    let (len, mut turn) = (order.len(), vec![0; order.len()]);
+    order.iter().enumerate().for_each(|(position, &example)| turn[example] = position);
+    let (mut upper, mut lower) = (vec![0.0; TILE * TILE], vec![0.0; TILE * TILE]);
+    let span = |start: usize| start..len.min(start + TILE);
+    for top in (0..len).step_by(TILE) {
+        for left in (top..len).step_by(TILE) {
+            let lines = |top, left| {
+                let width = span(left).len();
+                span(top)
+                    .enumerate()
+                    .map(move |(i, row)| (row * len + left, i * TILE..i * TILE + width))
+            };
+            lines(top, left)
+                .try_for_each(|(at, line)| writer.read(tensor, at, &mut upper[line]))?;
+            lines(left, top)
+                .try_for_each(|(at, line)| writer.read(tensor, at, &mut lower[line]))?;
+            for (i, row) in span(top).enumerate() {
+                for (j, column) in span(left).enumerate() {
+                    let (above, below) = (&mut upper[i * TILE + j], &mut lower[j * TILE + i]);
+                    let computed = if turn[row] <= turn[column] { *above } else { *below };
+                    (*above, *below) = (computed, computed);
+                }
+            }
+            lines(top, left).try_for_each(|(at, line)| writer.write(tensor, at, &upper[line]))?;
+            lines(left, top).try_for_each(|(at, line)| writer.write(tensor, at, &lower[line]))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,157 @@
+//! A model, its data, and where to run them.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::named::named;
+use super::{Gradients, Loss};
+use crate::data::Source;
+use crate::error::{Result, ensure, error};
+use crate::runtime::{Device, Options, Store};
+
+named! {
+    /// The type in which matrix products and convolutions run. Results are `f32` either way.
+    pub enum Precision {
+        /// Single precision.
+        F32 = "f32",
+        /// Faster on a GPU, with about two digits.
+        BF16 = "bf16",
+    }
+}
+
+/// A model and a dataset in files, with the loss and the parameters to take gradients for.
+#[derive(Clone)]
+#[must_use]
+pub struct Job {
+    pub(crate) model: PathBuf,
+    pub(crate) data: Source,
+    pub(super) loss: Option<Loss>,
+    pub(super) included: Vec<String>,
+    pub(super) excluded: Vec<String>,
+    pub(super) max_length: Option<usize>,
+    pub(super) precision: Precision,
+    pub(super) batch_size: Option<usize>,
+    pub(super) memory: Option<usize>,
+    device: Option<Device>,
+    threads: Option<usize>,
+    observer: Arc<dyn Fn(usize, usize) + Send + Sync>,
+}
+
+impl Job {
+    /// `model` is an ONNX file, a Hugging Face folder, or a name on the Hugging Face hub.
+    pub fn new(model: impl Into<PathBuf>, data: Source) -> Self {
+        Self {
+            model: model.into(),
+            data,
+            loss: None,
+            included: Vec::new(),
+            excluded: Vec::new(),
+            max_length: None,
+            precision: Precision::F32,
+            batch_size: None,
+            memory: None,
+            device: None,
+            threads: None,
+            observer: Arc::new(|_, _| ()),
+        }
+    }
+
+    /// The loss of an example. An ONNX model needs one; a Hugging Face model has its own.
+    pub fn loss(self, loss: Loss) -> Self {
+        Self { loss: Some(loss), ..self }
+    }
+
+    /// Takes only the parameters whose names match this glob, or that of another call.
+    pub fn params(mut self, glob: impl Into<String>) -> Self {
+        self.included.push(glob.into());
+        self
+    }
+
+    /// Leaves out the parameters whose names match this glob.
+    pub fn exclude(mut self, glob: impl Into<String>) -> Self {
+        self.excluded.push(glob.into());
+        self
+    }
+
+    /// Cuts texts to this many tokens. The default is the most that the model takes.
+    pub fn max_length(self, tokens: usize) -> Self {
+        Self { max_length: Some(tokens), ..self }
+    }
+
+    /// The default is [`Precision::F32`].
+    pub fn precision(self, precision: Precision) -> Self {
+        Self { precision, ..self }
+    }
+
+    /// By default it is chosen to fit in memory. It changes results only by rounding.
+    pub fn batch_size(self, examples: usize) -> Self {
+        Self { batch_size: Some(examples), ..self }
+    }
+
+    /// The most memory to use on the device, the model included. The default is most of what is free.
+    pub fn memory(self, bytes: usize) -> Self {
+        Self { memory: Some(bytes), ..self }
+    }
+
+    /// The default is [`Device::auto`].
+    pub fn device(self, device: Device) -> Self {
+        Self { device: Some(device), ..self }
+    }
+
+    /// How many threads the CPU computes with. The default is all.
+    pub fn threads(self, threads: usize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// Calls `observer` now and then with the number of examples done, and their total.
+    pub fn on_progress(self, observer: impl Fn(usize, usize) + Send + Sync + 'static) -> Self {
+        Self { observer: Arc::new(observer), ..self }
+    }
+
+    /// Refuses settings that no model or data could make right. Running a job does this first.
+    pub fn validate(&self) -> Result<()> {
+        let counts = [
+            ("the batch size", self.batch_size),
+            ("the number of threads", self.threads),
+            ("the maximum length", self.max_length),
+        ];
+        for (name, count) in counts {
+            ensure!(count != Some(0), InvalidArgument, "{name} must be at least 1");
+        }
+        // A saved projection, which can stand for the data, knows its loss.
+        if self.model.is_file() && matches!(Gradients::open_if_one(&self.data.path), Ok(None)) {
+            self.given_loss()?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn given_loss(&self) -> Result<Loss> {
+        self.loss.ok_or_else(|| {
+            error!(InvalidArgument, "an ONNX model needs a loss")
+                .help("pass --loss cross-entropy, mse, bce or output")
+        })
+    }
+
+    pub(crate) fn open_store(&self) -> Result<Store> {
+        Store::with_options(self.device.unwrap_or_else(Device::auto), self.options())
+    }
+
+    pub(super) fn options(&self) -> Options {
+        self.threads.map_or(Options::new(), |threads| Options::new().threads(threads))
+    }
+
+    pub(crate) fn report_progress(&self, done: usize, total: usize) {
+        (self.observer)(done, total);
+    }
+}
+
+impl fmt::Debug for Job {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Job")
+            .field("model", &self.model)
+            .field("data", &self.data)
+            .field("loss", &self.loss)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,142 @@
+//! Joins the files of shards into the file that one job would have written.
+
+use std::path::Path;
+
+use super::file::{Contents, Gradients, Layout, NonFinite, Writer};
+use super::pending::Pending;
+use super::{Output, Shard, Summary};
+use crate::array::DType;
+use crate::error::{Result, ensure, error};
+
+const SHARD_KEYS: [&str; 2] = ["shard", "first_example"];
+
+/// How many elements are copied at a time.
+const CHUNK: usize = 1 << 22;
+
+/// Joins the files that [`Request::shard`](super::Request::shard) gave, in any order.
+///
+/// Rows come in dataset order, sums are summed, and means are weighted by their numbers of examples.
+/// A shard that is missing, repeated or from another job is refused.
+pub fn merge(shards: &[impl AsRef<Path>], output: impl AsRef<Path>) -> Result<Summary> {
+    let pending = Pending::claim(output.as_ref())?;
+    pending.spare(shards)?;
+    let paths = in_order(shards)?;
+    // Opened one at a time, as there may be more shards than a process may have files open.
+    let first = Gradients::open(paths[0])?;
+    let examples = examples(&first)?;
+    let contents = contents(&first, examples)?;
+    let layout = Layout::new(contents.clone(), &first.settings.without(&SHARD_KEYS))?;
+    let mut writer = Writer::create(&pending, layout)?;
+
+    let mut totals: Vec<Vec<f64>> = vec![Vec::new(); contents.len()];
+    let (mut non_finite, mut start) = (NonFinite::default(), 0);
+    for path in paths {
+        let shard = Gradients::open(path)?;
+        let counted = shard.rows.saturating_sub(shard.non_finite.count);
+        for (tensor, (name, shape)) in contents.iter().enumerate() {
+            match Output::total_named(name) {
+                Some(output) => {
+                    let weight = if output == Output::SecondMoment { counted as f64 } else { 1.0 };
+                    let (part, total) = (shard.arrays.read(name)?, &mut totals[tensor]);
+                    total.resize(part.len(), 0.0);
+                    let pairs = total.iter_mut().zip(part.as_slice::<f32>()?);
+                    pairs.for_each(|(total, &part)| *total += weight * f64::from(part));
+                }
+                None => {
+                    let width: usize = shape[1..].iter().product();
+                    let step = (CHUNK / width.max(1)).max(1);
+                    for row in (0..shard.rows).step_by(step) {
+                        let rows = shard.arrays.read_rows(name, row..shard.rows.min(row + step))?;
+                        writer.write(tensor, (start + row) * width, rows.as_slice()?)?;
+                    }
+                }
+            }
+        }
+        non_finite.add(&shard.non_finite);
+        start += shard.rows;
+    }
+    for (tensor, total) in totals.into_iter().enumerate() {
+        let is_mean = Output::total_named(&contents[tensor].0) == Some(Output::SecondMoment);
+        let divisor = if is_mean { examples.saturating_sub(non_finite.count).max(1) } else { 1 };
+        let values: Vec<_> = total.into_iter().map(|sum| (sum / divisor as f64) as f32).collect();
+        writer.write(tensor, 0, &values)?;
+    }
+    writer.finish(&non_finite)?;
+    Ok(Summary::new(examples, 0, non_finite))
+}
+
+/// The paths by their shards' numbers, once it is sure that they make one whole.
+fn in_order(paths: &[impl AsRef<Path>]) -> Result<Vec<&Path>> {
+    ensure!(!paths.is_empty(), InvalidArgument, "there are no shards to merge");
+    let first = Gradients::open(paths[0].as_ref())?;
+    let (count, examples) = (shard_of(&first)?.count, examples(&first)?);
+    let (settings, expected) = (first.settings.without(&SHARD_KEYS), contents(&first, examples)?);
+    let mut found = Vec::new();
+    for path in paths.iter().map(AsRef::as_ref) {
+        let file = Gradients::open(path)?;
+        let shard = shard_of(&file)?;
+        let foreign = || {
+            let (name, first) = (path.display(), paths[0].as_ref().display());
+            error!(InvalidArgument, "{name} is from another job than {first}")
+                .help("merge only shards of one model, one dataset and one set of flags")
+        };
+        file.settings.without(&SHARD_KEYS).expect_same(&settings, foreign)?;
+        if shard.count != count {
+            return Err(foreign().detail(format_args!("it is one of {}, not {count}", shard.count)));
+        }
+        let is_whole =
+            file.rows == shard.range(examples).len() && contents(&file, examples)? == expected;
+        ensure!(is_whole, Format, "{} does not hold what its settings say", path.display());
+        found.push((shard.index, path));
+    }
+    found.sort_by_key(|&(index, _)| index);
+    if let Some([(index, a), (_, b)]) = found.windows(2).find(|pair| pair[0].0 == pair[1].0) {
+        let (a, b) = (a.display(), b.display());
+        return Err(error!(InvalidArgument, "shard {index}/{count} is repeated: {a} and {b}"));
+    }
+    if found.len() < count {
+        let is_missing = |index: &usize| found.binary_search_by_key(index, |pair| pair.0).is_err();
+        let missing = (0..count).filter(is_missing).take(8).map(|index| format!("{index}/{count}"));
+        let (missing, absent) = (missing.collect::<Vec<_>>().join(", "), count - found.len());
+        return Err(error!(InvalidArgument, "{absent} of {count} shards missing: {missing}")
+            .help("extract each with --shard I/N, and name them all"));
+    }
+    Ok(found.into_iter().map(|(_, path)| path).collect())
+}
+
+fn shard_of(file: &Gradients<'_>) -> Result<Shard> {
+    file.settings.get("shard").and_then(|text| text.parse().ok()).ok_or_else(|| {
+        error!(InvalidArgument, "{} is not a shard", file.arrays.path().display())
+            .help("only files that were extracted with --shard can be merged")
+    })
+}
+
+/// The number of examples in all the shards.
+fn examples(file: &Gradients<'_>) -> Result<usize> {
+    let examples = file.settings.get("examples").and_then(|text| text.parse().ok());
+    examples.ok_or_else(|| {
+        error!(Format, "{} does not say how many examples there are", file.arrays.path().display())
+    })
+}
+
+/// The tensors of `shard`, as they will be with all `examples`.
+fn contents(shard: &Gradients<'_>, examples: usize) -> Result<Contents> {
+    let mut names = shard.arrays.names();
+    // An empty shard's tensors all begin at one byte, so have no order of their own.
+    names.sort();
+    let whole = |name: String| {
+        let mut ty = shard.arrays.ty(&name)?;
+        let has_rows = Output::total_named(&name).is_none();
+        ensure!(
+            ty.dtype == DType::F32 && (!has_rows || ty.shape.first() == Some(&shard.rows)),
+            Format,
+            "`{name}` in {} is {ty}, which cannot be merged",
+            shard.arrays.path().display()
+        );
+        if has_rows {
+            ty.shape[0] = examples;
+        }
+        Ok((name, ty.shape))
+    };
+    names.into_iter().map(whole).collect()
+}

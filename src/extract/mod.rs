@@ -1,0 +1,56 @@
+//! Per-example gradients of a model and a dataset in files: what the `pergrad` command does.
+//!
+//! A [`Job`] names the model, the data and the loss. A [`Request`] names what to compute.
+//!
+//! ```no_run
+//! use pergrad::data::Source;
+//! use pergrad::extract::{Job, Loss, Output, Request};
+//!
+//! let job = Job::new("model.onnx", Source::new("train.npz")).loss(Loss::CrossEntropy);
+//! let request = Request::new([Output::Norms, Output::ClippedSum]).clip(1.0);
+//! let summary = job.extract(&request, "gradients.safetensors")?;
+//! println!("{} examples", summary.examples);
+//! # Ok::<(), pergrad::Error>(())
+//! ```
+
+mod batches;
+mod budget;
+mod check;
+mod file;
+mod gram;
+mod inspect;
+mod job;
+mod loss;
+mod measure;
+mod merge;
+mod model_files;
+mod named;
+mod objective;
+mod overlap;
+mod pending;
+mod progress;
+mod request;
+mod run;
+mod selection;
+mod settings;
+mod shard;
+mod sweep;
+
+pub use check::CheckReport;
+pub use inspect::{Inspection, inspect};
+pub use job::{Job, Precision};
+pub use loss::Loss;
+pub use merge::merge;
+pub use request::{Output, Request};
+pub use run::Summary;
+pub use shard::{Rank, Shard};
+
+pub(crate) use file::{Gradients, NonFinite};
+pub(crate) use gram::Blocks;
+pub(crate) use named::named;
+pub(crate) use objective::Objective;
+pub(crate) use overlap::overlap;
+pub(crate) use pending::Pending;
+pub(crate) use request::DEFAULT_PROJECTION_DIM;
+pub(crate) use settings::Settings;
+pub(crate) use sweep::Loaded;

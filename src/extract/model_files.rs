@@ -1,0 +1,31 @@
+//! A model of either kind, before it is loaded.
+
+use std::path::{Path, PathBuf};
+
+use crate::error::Result;
+use crate::onnx;
+use crate::pretrained::Checkpoint;
+
+pub(super) enum ModelFiles {
+    Onnx(Box<onnx::File>),
+    Pretrained(Box<Checkpoint>),
+}
+
+impl ModelFiles {
+    /// A Hugging Face model is a folder or a name, so any file is taken for ONNX.
+    pub fn open(model: &Path) -> Result<Self> {
+        let is_named_so = model.extension().is_some_and(|end| end.eq_ignore_ascii_case("onnx"));
+        Ok(match model.is_file() || is_named_so && !model.is_dir() {
+            true => Self::Onnx(Box::new(onnx::File::open(model)?)),
+            false => Self::Pretrained(Box::new(Checkpoint::open(model)?)),
+        })
+    }
+
+    /// Every file that decides what the model computes.
+    pub fn paths(&self) -> Vec<&Path> {
+        match self {
+            Self::Onnx(file) => file.paths().iter().map(PathBuf::as_path).collect(),
+            Self::Pretrained(checkpoint) => checkpoint.paths(),
+        }
+    }
+}

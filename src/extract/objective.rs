@@ -1,0 +1,173 @@
+//! A model in a store, with the loss and the parameters that a job takes gradients of.
+
+use std::panic::Location;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::model_files::ModelFiles;
+use super::selection::select;
+use super::{Job, Loss, Precision};
+use crate::array::{DType, TensorType};
+use crate::data::{Examples, Numbers, Slot, Source};
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::graph::{Graph, Tensor, Variable};
+use crate::per_example::PerExample;
+use crate::runtime::{Program, Store};
+use crate::{onnx, pretrained};
+
+pub(crate) struct Objective {
+    files: ModelFiles,
+    model: Model,
+    max_length: Option<usize>,
+    pub loss: Loss,
+    pub parameters: Vec<Variable>,
+}
+
+enum Model {
+    Onnx(Box<onnx::Model>),
+    Pretrained(pretrained::Model),
+}
+
+impl Objective {
+    pub fn open(job: &Job, store: &mut Store) -> Result<Self> {
+        let mut files = ModelFiles::open(&job.model)?;
+        match &mut files {
+            ModelFiles::Onnx(file) => {
+                file.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+                for name in &job.included {
+                    if file.initializers().iter().any(|stored| stored.name == *name) {
+                        file.promote(name)?;
+                    }
+                }
+                if job.max_length.is_some() {
+                    tracing::warn!("--max-length has no effect on an ONNX model");
+                }
+            }
+            ModelFiles::Pretrained(_) if job.data.normalize.is_some() => {
+                tracing::warn!("--normalize has no effect on text");
+            }
+            ModelFiles::Pretrained(_) => {}
+        }
+        Self::load(files, job, store)
+    }
+
+    /// The same files, in another store.
+    pub(super) fn again(self, job: &Job, store: &mut Store) -> Result<Self> {
+        Self::load(self.files, job, store)
+    }
+
+    fn load(files: ModelFiles, job: &Job, store: &mut Store) -> Result<Self> {
+        let products = (job.precision == Precision::BF16).then_some(DType::BF16);
+        let (model, loss) = match &files {
+            ModelFiles::Onnx(file) => {
+                let model = onnx::Model::new(store, file)?;
+                let model = products.into_iter().fold(model, onnx::Model::with_products_in);
+                (Model::Onnx(Box::new(model)), job.given_loss()?)
+            }
+            ModelFiles::Pretrained(checkpoint) => {
+                let own = checkpoint.loss_name()?.parse()?;
+                if let Some(other) = job.loss.filter(|&loss| loss != own) {
+                    let class = checkpoint.architecture();
+                    return Err(error!(
+                        InvalidArgument,
+                        "this {class} has the loss {own}, not {other}"
+                    )
+                    .help("leave out --loss; for another loss, export the model to ONNX"));
+                }
+                let model = pretrained::Model::new(store, checkpoint)?;
+                let model = products.into_iter().fold(model, pretrained::Model::with_products_in);
+                (Model::Pretrained(model), own)
+            }
+        };
+        let all = match &model {
+            Model::Onnx(model) => model.parameters(),
+            Model::Pretrained(model) => model.parameters(),
+        };
+        let names =
+            all.iter().map(|&parameter| store.name(parameter)).collect::<Result<Vec<_>>>()?;
+        let parameters = select(job, &names)?.into_iter().map(|position| all[position]).collect();
+        Ok(Self { files, model, max_length: job.max_length, loss, parameters })
+    }
+
+    pub fn paths(&self) -> Vec<&Path> {
+        self.files.paths()
+    }
+
+    /// Opens a dataset for this model, and checks all of it.
+    pub fn examples(&self, store: &mut Store, source: &Source) -> Result<Box<dyn Examples>> {
+        let _span = tracing::info_span!("open_data").entered();
+        match (&self.model, &self.files) {
+            (Model::Onnx(model), _) => self.numbers(model, store, source),
+            (_, ModelFiles::Pretrained(checkpoint)) => {
+                pretrained::Model::examples(checkpoint, source, self.max_length)
+            }
+            _ => unreachable!("a model is of its files' kind"),
+        }
+    }
+
+    fn numbers(
+        &self,
+        model: &onnx::Model,
+        store: &mut Store,
+        source: &Source,
+    ) -> Result<Box<dyn Examples>> {
+        let slot = |input: onnx::ExampleInput| Slot {
+            name: input.name,
+            dtype: input.dtype,
+            shape: input.shape,
+        };
+        let numbers =
+            Numbers::open(source, &Vec::from_iter(model.example_inputs().into_iter().map(slot)))?;
+        let shapes: Vec<_> = numbers.input_types().into_iter().map(|ty| ty.shape).collect();
+        model.check_independent(store, &shapes)?;
+
+        let alone = |ty: TensorType| TensorType::new(ty.dtype, [&[1], &ty.shape[..]].concat());
+        let (inputs, mut output) =
+            (Vec::from_iter(numbers.input_types().into_iter().map(alone)), None);
+        Graph::trace(
+            Arc::new(store.variables().clone()),
+            &inputs,
+            Location::caller(),
+            |_, inputs| {
+                output = Some(model.forward_example(inputs)[0].ty());
+                Vec::new()
+            },
+        )?;
+        numbers.with_target(self.loss.target(&output.expect("tracing calls its closure"))?)
+    }
+
+    /// The loss of a batch of one.
+    pub fn example_loss<'g>(&self, example: &[Tensor<'g>]) -> Tensor<'g> {
+        match &self.model {
+            Model::Onnx(model) => {
+                let has_target = self.loss != Loss::Output;
+                let (inputs, target) = example.split_at(example.len() - usize::from(has_target));
+                self.loss.of(model.forward_example(inputs)[0], target.first().copied())
+            }
+            Model::Pretrained(model) => model.example_loss(example),
+        }
+    }
+
+    pub fn gradients<'g>(&self, g: &'g Graph, batch: &[Tensor<'g>]) -> PerExample<'g> {
+        g.per_example_dynamic(&self.parameters, batch, |example| self.example_loss(example))
+    }
+
+    /// Adds to the `error` of a batch which example caused it, where one did.
+    pub fn blame(
+        &self,
+        error: Error,
+        store: &mut Store,
+        examples: &dyn Examples,
+        batch: &[usize],
+    ) -> Error {
+        if error.kind() != ErrorKind::OutOfRange {
+            return error;
+        }
+        let mut loss = Program::dynamic(|_, example| vec![self.example_loss(example)]);
+        let failure = batch.iter().find_map(|&index| {
+            let cause = loss.run(store, &examples.batch(&[index]).ok()?).err()?;
+            Some(Error::new(cause.kind(), format!("example {index}, counting from 0: {cause}")))
+        });
+        failure.unwrap_or(error)
+    }
+}

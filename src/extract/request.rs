@@ -1,0 +1,149 @@
+//! What an extraction is to compute.
+
+use std::collections::BTreeSet;
+
+use super::Shard;
+use super::named::named;
+use crate::error::{Result, ensure, error};
+
+pub(crate) const DEFAULT_PROJECTION_DIM: usize = 2048;
+const MAX_PROJECTION_DIM: usize = 1 << 24;
+
+named! {
+    /// Something computed from the gradients of `N` examples. `<p>` stands for each parameter's name.
+    pub enum Output {
+        /// `grad/<p>`, `[N, ..]`: each gradient in full.
+        Grads = "grads",
+        /// `norm`, `[N]`: the Euclidean norm over all the chosen parameters.
+        Norms = "norms",
+        /// `param_norm/<p>`, `[N]`.
+        ParamNorms = "param-norms",
+        /// `sum/<p>`: the ordinary gradient of the summed loss.
+        Sum = "sum",
+        /// `clipped_sum/<p>`: the sum of each gradient times `min(1, clip / norm)`.
+        ClippedSum = "clipped-sum",
+        /// `second_moment/<p>`: the mean over examples of the squared gradient.
+        SecondMoment = "second-moment",
+        /// `gram`, `[N, N]`: the dot product of every two gradients.
+        Gram = "gram",
+        /// `projection`, `[N, K]`: its dot products are unbiased estimates of `gram`.
+        Projection = "projection",
+    }
+}
+
+impl Output {
+    /// The name of its tensor, or what comes before `/` and a parameter's name.
+    pub(crate) fn tensor_name(self) -> &'static str {
+        match self {
+            Self::Grads => "grad",
+            Self::Norms => "norm",
+            Self::ParamNorms => "param_norm",
+            Self::Sum => "sum",
+            Self::ClippedSum => "clipped_sum",
+            Self::SecondMoment => "second_moment",
+            Self::Gram => "gram",
+            Self::Projection => "projection",
+        }
+    }
+
+    /// The output that a tensor of this name belongs to, if that adds up over the examples.
+    pub(super) fn total_named(tensor: &str) -> Option<Self> {
+        let prefix = tensor.split_once('/')?.0;
+        [Self::Sum, Self::ClippedSum, Self::SecondMoment]
+            .into_iter()
+            .find(|output| output.tensor_name() == prefix)
+    }
+}
+
+/// The outputs of [`Job::extract`](super::Job::extract), and their settings. Losses are always written.
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Request {
+    pub(super) outputs: BTreeSet<Output>,
+    pub(super) clip: Option<f64>,
+    projection_dim: Option<usize>,
+    seed: Option<u64>,
+    pub(super) shard: Option<Shard>,
+    pub(super) resume: bool,
+}
+
+impl Request {
+    /// All these outputs share one forward and one backward pass.
+    pub fn new(outputs: impl IntoIterator<Item = Output>) -> Self {
+        let outputs = outputs.into_iter().collect();
+        Self { outputs, clip: None, projection_dim: None, seed: None, shard: None, resume: false }
+    }
+
+    /// The bound on each gradient's norm, which [`Output::ClippedSum`] needs.
+    pub fn clip(self, bound: f64) -> Self {
+        Self { clip: Some(bound), ..self }
+    }
+
+    /// The `K` of [`Output::Projection`]. The default is 2048.
+    pub fn projection_dim(self, dimensions: usize) -> Self {
+        Self { projection_dim: Some(dimensions), ..self }
+    }
+
+    /// Seeds the projection. Only projections with the same seed can be compared. The default is 0.
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed: Some(seed), ..self }
+    }
+
+    /// Takes only this share of the examples, for [`merge`](super::merge()) to join with the others.
+    pub fn shard(self, shard: Shard) -> Self {
+        Self { shard: Some(shard), ..self }
+    }
+
+    /// Carries on from where an earlier run stopped, to the same bytes as an unbroken run gives.
+    ///
+    /// It starts if there is nothing to resume, does nothing if the output is finished, and fails if
+    /// the model, the data or the settings have changed.
+    pub fn resume(self, resume: bool) -> Self {
+        Self { resume, ..self }
+    }
+
+    /// Refuses settings that no model or data could make right. Extracting does this first.
+    pub fn validate(&self) -> Result<()> {
+        ensure!(!self.outputs.is_empty(), InvalidArgument, "no output was asked for");
+        if self.has(Output::ClippedSum) && self.clip.is_none() {
+            return Err(error!(InvalidArgument, "clipped-sum needs a bound").help("pass --clip C"));
+        }
+        if let Some(bound) = self.clip {
+            let usable = (bound as f32).is_normal() && bound > 0.0;
+            ensure!(usable, InvalidArgument, "--clip must be a positive number, got {bound:?}");
+        }
+        let (dimensions, _) = self.projection();
+        ensure!(
+            (1..=MAX_PROJECTION_DIM).contains(&dimensions),
+            InvalidArgument,
+            "--projection-dim must be from 1 to {MAX_PROJECTION_DIM}, got {dimensions}"
+        );
+        if self.has(Output::Gram) && self.shard.is_some() {
+            return Err(error!(InvalidArgument, "gram cannot be sharded: it pairs all examples")
+                .help("drop --shard, or take --what projection and multiply that by itself"));
+        }
+        Ok(())
+    }
+
+    pub(super) fn has(&self, output: Output) -> bool {
+        self.outputs.contains(&output)
+    }
+
+    /// The projection's dimensions and seed.
+    pub(super) fn projection(&self) -> (usize, u64) {
+        (self.projection_dim.unwrap_or(DEFAULT_PROJECTION_DIM), self.seed.unwrap_or(0))
+    }
+
+    pub(super) fn warn_of_unused_settings(&self) {
+        let settings = [
+            ("--clip", self.clip.is_some(), Output::ClippedSum),
+            ("--projection-dim", self.projection_dim.is_some(), Output::Projection),
+            ("--seed", self.seed.is_some(), Output::Projection),
+        ];
+        for (flag, is_set, output) in settings {
+            if is_set && !self.has(output) {
+                tracing::warn!("{flag} has no effect without --what {output}");
+            }
+        }
+    }
+}

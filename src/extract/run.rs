@@ -1,0 +1,236 @@
+//! An extraction from start to end.
+
+use std::ops::Range;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use super::batches::Batches;
+use super::file::{Gradients, Layout, NonFinite, Writer};
+use super::gram::{Blocks, mirror};
+use super::measure::{Measure, Totals, contents, needs};
+use super::objective::Objective;
+use super::overlap::overlap;
+use super::pending::Pending;
+use super::progress::{Progress, damaged, restore};
+use super::settings::Settings;
+use super::sweep::Loaded;
+use super::{Job, Output, Request};
+use crate::array::{Array, ArrayFile};
+use crate::data::Examples;
+use crate::error::{ErrorKind, Result, error};
+use crate::runtime::Store;
+
+/// Progress is saved after this long, or else so seldom that saving takes a twentieth of the time.
+const SAVE_INTERVAL: Duration = Duration::from_millis(500);
+const WORK_FOR_EACH_SAVE: u32 = 20;
+
+/// What a finished file of gradients holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Summary {
+    /// The number of examples.
+    pub examples: usize,
+    /// How many of them an earlier run had done.
+    pub resumed: usize,
+    /// How many have a loss or a gradient that is not finite. Sums and means leave them out.
+    pub non_finite_count: usize,
+    /// The indices in the dataset of the first 100 of those.
+    pub non_finite: Vec<usize>,
+}
+
+impl Summary {
+    pub(crate) fn new(examples: usize, resumed: usize, non_finite: NonFinite) -> Self {
+        Self {
+            examples,
+            resumed,
+            non_finite_count: non_finite.count,
+            non_finite: non_finite.listed,
+        }
+    }
+}
+
+impl Job {
+    /// Computes the outputs of `request` for every example, and writes them to a safetensors file.
+    ///
+    /// The work goes on in the folder `PATH.partial`, which no other job can use meanwhile. The file gets
+    /// its name only when whole, so a run that fails leaves any earlier file as it was.
+    pub fn extract(&self, request: &Request, path: impl AsRef<Path>) -> Result<Summary> {
+        let _span = tracing::info_span!("extract").entered();
+        self.validate()?;
+        request.validate()?;
+        request.warn_of_unused_settings();
+        let pending = Pending::claim(path.as_ref())?;
+        let mut store = self.open_store()?;
+        let objective = Objective::open(self, &mut store)?;
+        pending.spare(objective.paths())?;
+        pending.spare(self.data.paths())?;
+        let examples = objective.examples(&mut store, &self.data)?;
+        let mut settings = Settings::of_model(self, &objective, &store)?;
+        settings.add_data(&self.data)?;
+        settings.add_request(request, examples.len());
+
+        if request.resume && pending.reopen().is_none() && pending.name().exists() {
+            return already_finished(pending.name(), &settings);
+        }
+        let range = request.shard.map_or(0..examples.len(), |shard| shard.range(examples.len()));
+        let (objective, examples, pending) = (&objective, &*examples, &pending);
+        Extraction { job: self, request, objective, examples, range, pending }
+            .run(&mut store, settings)
+    }
+}
+
+fn already_finished(path: &Path, settings: &Settings) -> Result<Summary> {
+    let Gradients { settings: earlier, non_finite, rows, .. } = Gradients::open(path)?;
+    settings.expect_same(&earlier, || {
+        error!(InvalidArgument, "cannot resume {}: it was made differently", path.display())
+            .help("give -o another name, or run without --resume to replace it")
+    })?;
+    Ok(Summary::new(rows, rows, non_finite))
+}
+
+struct Extraction<'a> {
+    job: &'a Job,
+    request: &'a Request,
+    objective: &'a Objective,
+    examples: &'a dyn Examples,
+    /// The examples of this shard.
+    range: Range<usize>,
+    pending: &'a Pending,
+}
+
+impl Extraction<'_> {
+    fn run(&self, store: &mut Store, settings: Settings) -> Result<Summary> {
+        let Self { job, request, objective, pending, .. } = *self;
+        let contents = contents(request, objective, store, self.range.len())?;
+        let layout = Layout::new(contents.clone(), &settings)?;
+        let mut progress = Progress::start(settings, job, store.device());
+
+        let (batches, totals, mut writer);
+        if let Some(unfinished) = pending.reopen().filter(|_| request.resume) {
+            let path = pending.progress_path();
+            let record = ArrayFile::open(&path).map_err(|_| damaged(pending.name()))?;
+            progress.resume(&record, pending.name())?;
+            let mut sizes = progress.batch_sizes.iter().copied();
+            let size = |_: &_| sizes.next().ok_or_else(|| damaged(pending.name()));
+            batches = Batches::new(self.examples, self.range.clone(), size)?;
+            totals = Totals::new(store, &contents, batches.len())?;
+            restore(&totals, store, &record, pending.name())?;
+            writer = Writer::resume(pending, unfinished, layout)?;
+        } else {
+            batches = self.fit_batches(store)?;
+            progress.batch_sizes.clone_from(&batches.sizes);
+            totals = Totals::new(store, &contents, batches.len())?;
+            writer = Writer::create(pending, layout)?;
+        }
+        tracing::info!(batch_sizes = ?batches.sizes);
+
+        let resumed = batches.before(progress.batches_done).len();
+        let outcome = self.fill(store, &batches, &totals, &mut progress, &mut writer);
+        outcome.and_then(|()| self.finish(store, &batches, &totals, &progress, writer)).map_err(
+            |error| {
+                match error.kind() {
+                    // Mending the data will rule out resuming.
+                    ErrorKind::OutOfRange => pending.discard(),
+                    ErrorKind::Io => return error.help("once that is mended, --resume carries on"),
+                    _ => {}
+                }
+                error
+            },
+        )?;
+        Ok(Summary::new(self.range.len(), resumed, progress.non_finite))
+    }
+
+    fn fit_batches(&self, store: &mut Store) -> Result<Batches> {
+        let Self { job, request, objective, examples, .. } = *self;
+        let (loaded, mut blocks) = (Loaded { job, objective, store }, Blocks::new(objective));
+        loaded.batches(examples, self.range.clone(), |batch| {
+            let (own, size) =
+                (needs(objective, request, loaded.store, batch)?, batch[0].shape()[0]);
+            if !request.has(Output::Gram) || size == examples.len() {
+                return Ok(own);
+            }
+            let rows_in_transit = 2 * size * examples.len() * size_of::<f32>();
+            Ok(own.max(blocks.needs(loaded.store, batch)?) + rows_in_transit)
+        })
+    }
+
+    /// Writes the rows of the batches that are left, and adds them to the totals.
+    fn fill(
+        &self,
+        store: &mut Store,
+        batches: &Batches,
+        totals: &Totals,
+        progress: &mut Progress,
+        writer: &mut Writer<'_>,
+    ) -> Result<()> {
+        let Self { job, request, objective, examples, .. } = *self;
+        let mut measure = Measure::new(objective, examples, request, totals);
+        let mut blocks =
+            writer.find(Output::Gram.tensor_name()).map(|at| (at, Blocks::new(objective)));
+        let mut interval = SAVE_INTERVAL;
+        let report = |done| job.report_progress(batches.before(done).len(), self.range.len());
+        report(progress.batches_done);
+        loop {
+            let deadline = Instant::now() + interval;
+            let due =
+                (progress.batches_done..batches.len()).take_while(|_| Instant::now() < deadline);
+            let read = due.map(|batch| Ok((batch, examples.batch(batches.get(batch))?)));
+            let compute = |(batch, arrays)| {
+                let indices = batches.get(batch);
+                let outcome = measure.run(store, indices, arrays);
+                let (mut rows, non_finite) =
+                    outcome.map_err(|error| objective.blame(error, store, examples, indices))?;
+                if let Some((tensor, blocks)) = &mut blocks {
+                    rows[*tensor] =
+                        blocks.rows(store, examples, (batches, batch), &rows[*tensor])?;
+                }
+                warn_of_non_finite(&non_finite);
+                progress.non_finite.add(&NonFinite::of(non_finite));
+                progress.batches_done += 1;
+                report(progress.batches_done);
+                Ok((indices, rows))
+            };
+            overlap(read, compute, |(indices, tensors): (&[usize], Vec<Array>)| {
+                let rows: Vec<_> = indices.iter().map(|index| index - self.range.start).collect();
+                (0..tensors.len()).try_for_each(|at| writer.write_rows(at, &rows, &tensors[at]))
+            })?;
+            if progress.batches_done >= batches.len() {
+                return Ok(());
+            }
+            let start = Instant::now();
+            writer.sync()?;
+            progress.save(&self.pending.progress_path(), store, totals)?;
+            interval = SAVE_INTERVAL.max(start.elapsed() * WORK_FOR_EACH_SAVE);
+        }
+    }
+
+    fn finish(
+        &self,
+        store: &Store,
+        batches: &Batches,
+        totals: &Totals,
+        progress: &Progress,
+        mut writer: Writer<'_>,
+    ) -> Result<()> {
+        let counted = self.range.len().saturating_sub(progress.non_finite.count);
+        for (name, total) in &totals.variables {
+            let mut values = store.get(*total)?.to_vec::<f32>();
+            if Output::total_named(name) == Some(Output::SecondMoment) {
+                values.iter_mut().for_each(|sum| *sum /= counted.max(1) as f32);
+            }
+            writer.write(writer.find(name).expect("totals are among the contents"), 0, &values)?;
+        }
+        if let Some(gram) = writer.find(Output::Gram.tensor_name()) {
+            mirror(&mut writer, gram, batches)?;
+        }
+        writer.finish(&progress.non_finite)
+    }
+}
+
+fn warn_of_non_finite(examples: &[usize]) {
+    match examples {
+        [] => {}
+        [example] => tracing::warn!("example {example} has a loss or gradient that is not finite"),
+        _ => tracing::warn!("examples {examples:?} have a loss or gradient that is not finite"),
+    }
+}

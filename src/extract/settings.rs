@@ -1,0 +1,143 @@
+//! The settings that decide a result, as its file records them.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use xxhash_rust::xxh3::Xxh3;
+
+use super::objective::Objective;
+use super::{Job, Output, Request};
+use crate::data::Source;
+use crate::error::{Error, Result, error};
+use crate::runtime::Store;
+
+/// These tell people where a file came from. The fingerprints stand for them in comparisons.
+const DESCRIPTIVE: [&str; 3] = ["model", "data", "labels"];
+
+/// Names and values, as in a safetensors file's metadata.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Settings(pub BTreeMap<String, String>);
+
+impl Settings {
+    /// What decides the gradient of any example.
+    pub fn of_model(job: &Job, objective: &Objective, store: &Store) -> Result<Self> {
+        let mut settings = Self::default();
+        let names = objective.parameters.iter().map(|&parameter| store.name(parameter));
+        settings.set("model", job.model.display());
+        settings.set("model_fingerprint", fingerprint(objective.paths())?);
+        settings.set("parameters", serde_json::json!(names.collect::<Result<Vec<_>>>()?));
+        settings.set("loss", objective.loss);
+        settings.set("precision", job.precision);
+        settings.set_if("normalize", job.data.normalize.map(|(mean, std)| format!("{mean},{std}")));
+        settings.set_if("max_length", job.max_length);
+        Ok(settings)
+    }
+
+    pub(super) fn add_data(&mut self, data: &Source) -> Result<()> {
+        self.set("data", data.path.display());
+        self.set("data_fingerprint", fingerprint(data.paths())?);
+        self.set_if("labels", data.labels.as_ref().map(|path| path.display()));
+        self.set_if("target", data.target.as_ref());
+        Ok(())
+    }
+
+    /// Adds what is computed from the gradients of `examples` in all.
+    pub(super) fn add_request(&mut self, request: &Request, examples: usize) {
+        let outputs: Vec<_> = request.outputs.iter().map(Output::to_string).collect();
+        self.set("what", outputs.join(","));
+        self.set("examples", examples);
+        self.set_if("clip", request.clip.filter(|_| request.has(Output::ClippedSum)));
+        if request.has(Output::Projection) {
+            let (dimensions, seed) = request.projection();
+            self.set("projection_dim", dimensions);
+            self.set("seed", seed);
+        }
+        if let Some(shard) = request.shard {
+            self.set("shard", shard);
+            self.set("first_example", shard.range(examples).start);
+        }
+    }
+
+    pub fn get(&self, key: &str) -> Option<&str> {
+        self.0.get(key).map(String::as_str)
+    }
+
+    pub fn set(&mut self, key: &str, value: impl ToString) {
+        self.0.insert(key.to_owned(), value.to_string());
+    }
+
+    pub fn set_if(&mut self, key: &str, value: Option<impl ToString>) {
+        value.into_iter().for_each(|value| self.set(key, value));
+    }
+
+    pub fn only(&self, keys: &[&str]) -> Self {
+        let mut settings = self.clone();
+        settings.0.retain(|key, _| keys.contains(&key.as_str()));
+        settings
+    }
+
+    pub fn without(&self, keys: &[&str]) -> Self {
+        let mut settings = self.clone();
+        settings.0.retain(|key, _| !keys.contains(&key.as_str()));
+        settings
+    }
+
+    pub fn pairs(&self) -> Vec<(&str, &str)> {
+        self.0.iter().map(|(key, value)| (key.as_str(), value.as_str())).collect()
+    }
+
+    /// Fails with `error` and a line for each setting in which `other` is not as these are.
+    pub fn expect_same(&self, other: &Self, error: impl FnOnce() -> Error) -> Result<()> {
+        let extra = other.0.keys().filter(|key| !self.0.contains_key(*key));
+        let differences: Vec<_> = (self.0.keys().chain(extra))
+            .filter(|key| !DESCRIPTIVE.contains(&key.as_str()) && self.get(key) != other.get(key))
+            .map(|key| match key.as_str() {
+                "model_fingerprint" => "the model's files differ".to_owned(),
+                "data_fingerprint" => "the data's files differ".to_owned(),
+                "parameters" => "the chosen parameters differ".to_owned(),
+                key => {
+                    let [own, other] = [self, other].map(|side| side.get(key).unwrap_or("not set"));
+                    format!("`{key}` is {other} there, and {own} here")
+                }
+            })
+            .collect();
+        match differences.is_empty() {
+            true => Ok(()),
+            false => Err(differences.into_iter().fold(error(), Error::detail)),
+        }
+    }
+}
+
+impl Job {
+    /// This job, with what it leaves open taken from the settings of an earlier result.
+    pub(crate) fn with_defaults(&self, earlier: &Settings) -> Result<Self> {
+        let mut job = self.clone();
+        job.loss = job.loss.or(earlier.get("loss").map(str::parse).transpose()?);
+        job.max_length = job.max_length.or(earlier.get("max_length").and_then(|n| n.parse().ok()));
+        let numbers = earlier.get("normalize").and_then(|text| text.split_once(','));
+        let normalize = numbers.and_then(|(mean, std)| mean.parse().ok().zip(std.parse().ok()));
+        job.data.normalize = job.data.normalize.or(normalize);
+        if job.included.is_empty() && job.excluded.is_empty() {
+            let names = earlier.get("parameters").and_then(|list| serde_json::from_str(list).ok());
+            job.included = names.unwrap_or_default();
+        }
+        Ok(job)
+    }
+}
+
+/// A hash of the files' contents. It notices accidents, not forgeries.
+fn fingerprint(paths: impl IntoIterator<Item: AsRef<Path>>) -> Result<String> {
+    let (mut hash, mut buffer) = (Xxh3::new(), vec![0; 1 << 18]);
+    for path in paths {
+        let failed = |cause| error!(Io, "cannot read {}: {cause}", path.as_ref().display());
+        let (mut file, mut len) = (File::open(&path).map_err(failed)?, 0);
+        while let count @ 1.. = file.read(&mut buffer).map_err(failed)? {
+            hash.update(&buffer[..count]);
+            len += count as u64;
+        }
+        hash.update(&len.to_le_bytes());
+    }
+    Ok(format!("{:032x}", hash.digest128()))
+}

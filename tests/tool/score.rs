@@ -1,0 +1,219 @@
+//! `pergrad score`, against formulas on full gradients and saved projections.
+
+use std::collections::BTreeMap;
+
+use ndarray::{Array2, Axis, Ix2};
+use pergrad::{Array, DType};
+
+use crate::common::{difference, random};
+use crate::scratch::Scratch;
+
+const FILES: &str = "model.onnx data.safetensors --loss cross-entropy";
+
+/// Runs `pergrad score` and returns the rows of numbers under the header.
+fn score(scratch: &Scratch, arguments: &str, phrases: &[&str]) -> Vec<Vec<f64>> {
+    let device = if arguments.contains("--device") { "" } else { "--device cpu" };
+    scratch.expect(&format!("score {arguments} {device} -o out.csv"), 0, phrases);
+    let text = String::from_utf8(scratch.bytes("out.csv")).unwrap();
+    let (header, rows) = text.split_once('\n').unwrap();
+    assert_eq!(
+        header,
+        if arguments.contains("--self") { "index,score" } else { "query,rank,index,score" }
+    );
+    let rows: Vec<Vec<f64>> = rows
+        .lines()
+        .map(|line| line.split(',').map(|cell| cell.parse().unwrap()).collect())
+        .collect();
+    assert!(rows.iter().flatten().all(|value| value.is_finite()), "{text}");
+    rows
+}
+
+fn matrix(array: &Array) -> Array2<f64> {
+    let rows = array.shape()[0];
+    Array2::from_shape_vec((rows, array.len() / rows), array.to_vec()).unwrap()
+}
+
+fn gram(expected: &BTreeMap<String, Array>) -> Array2<f64> {
+    let gradients =
+        expected.iter().filter(|(name, _)| name.starts_with("grad/")).map(|it| matrix(it.1));
+    gradients.map(|rows| rows.dot(&rows.t())).reduce(|a, b| a + b).unwrap()
+}
+
+/// Checks that the rows list each query's `top` highest and lowest of `expected`, in order.
+#[track_caller]
+fn assert_extremes(rows: &[Vec<f64>], expected: &Array2<f64>, top: usize) {
+    let mut rows = rows.iter();
+    for (query, scores) in expected.rows().into_iter().enumerate() {
+        let mut order: Vec<_> = (0..scores.len()).collect();
+        order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
+        let (helpful, others) = order.split_at(top.min(order.len()));
+        let harmful = (1..).map(|rank| -rank).zip(others.iter().rev().take(top));
+        let scale = scores.iter().fold(0.0, |scale, score| score.abs().max(scale));
+        for (rank, &index) in (1..).zip(helpful).chain(harmful) {
+            let row = rows.next().unwrap();
+            assert_eq!(row[..3], [query as f64, f64::from(rank), index as f64]);
+            assert!(
+                (row[3] - scores[index]).abs() < 1e-4 * scale,
+                "{row:?}, not {}",
+                scores[index]
+            );
+        }
+    }
+    assert_eq!(rows.next(), None);
+}
+
+/// `(P' P / N + damping)^-1`, by Gauss-Jordan elimination.
+fn preconditioner(projections: &Array2<f64>, share: f64) -> Array2<f64> {
+    let moment = projections.t().dot(projections) / projections.nrows() as f64;
+    let identity = Array2::eye(moment.nrows());
+    let damped = &moment + share * moment.diag().mean().unwrap() * &identity;
+    let mut both = ndarray::concatenate![Axis(1), damped, identity];
+    for pivot in 0..moment.nrows() {
+        let row = &both.row(pivot) / both[[pivot, pivot]];
+        both -= &(&both.column(pivot).insert_axis(Axis(1)) * &row);
+        both.row_mut(pivot).assign(&row);
+    }
+    both.slice_move(ndarray::s![.., moment.nrows()..])
+}
+
+fn dot_products_and_cosines_are_exact(device: &str) {
+    let scratch = Scratch::with_case("tied_embedding");
+    let gram = gram(&scratch.load("expected.safetensors"));
+    let norms = gram.diag().sqrt().insert_axis(Axis(1));
+    let query = format!("{FILES} --query data.safetensors --batch-size 4 --device {device}");
+    assert_extremes(&score(&scratch, &format!("{query} --method dot --top 2"), &[]), &gram, 2);
+    let cosines = score(&scratch, &format!("{query} --method cosine --top 4"), &[]);
+    assert_extremes(&cosines, &(&gram / &norms.dot(&norms.t())), 4);
+
+    let own = score(&scratch, &format!("{FILES} --self --method dot --device {device}"), &[]);
+    let expected: Vec<_> = own.iter().map(|row| gram[[row[0] as usize; 2]]).collect();
+    assert!(expected.len() == 6 && expected.is_sorted_by(|a, b| a > b));
+    let actual: Vec<_> = own.iter().map(|row| row[1]).collect();
+    assert_eq!(difference(&actual.into(), &expected.into(), 1e-4), None);
+}
+
+/// With more examples than dimensions, and with fewer.
+fn preconditioned_scores_follow_their_formula(device: &str, examples: &[usize]) {
+    for &count in examples {
+        let scratch = Scratch::with_examples(count);
+        let labels = Array::from([2i64, 0, 1]);
+        scratch.save("queries.safetensors", [("x", &random(&[3, 12], 1)), ("target", &labels)]);
+        let flags = "--projection-dim 21 --seed 5 --exclude *.bias --normalize 0.5,2";
+        let [training, queries] = ["data", "queries"].map(|name| {
+            let files = FILES.replace("data", name);
+            let line =
+                format!("extract {files} {flags} --what projection --device cpu -o {name}.index");
+            scratch.expect(&line, 0, &[]);
+            matrix(&scratch.load(&format!("{name}.index"))["projection"])
+        });
+        let inverse = preconditioner(&training, 0.02);
+        let own = (training.dot(&inverse) * &training).sum_axis(Axis(1));
+        let products = queries.dot(&training.t());
+
+        for files in [format!("{FILES} {flags}"), "model.onnx data.index".to_owned()] {
+            let job = format!("{files} --device {device} --damping 0.02");
+            let rows = score(&scratch, &format!("{job} --query queries.safetensors --top 3"), &[]);
+            assert_extremes(&rows, &queries.dot(&inverse).dot(&training.t()), 3);
+            let mut rows = score(&scratch, &format!("{job} --self"), &[]);
+            assert!(rows.is_sorted_by(|a, b| a[1] >= b[1]));
+            rows.sort_by(|a, b| a[0].total_cmp(&b[0]));
+            let actual: Vec<_> = rows.iter().map(|row| row[1]).collect();
+            assert_eq!(difference(&actual.into(), &(&own).into(), 1e-4), None);
+        }
+        let saved = format!("model.onnx data.index --query queries.safetensors --device {device}");
+        assert_extremes(&score(&scratch, &format!("{saved} --method dot"), &[]), &products, 10);
+        let [rows, columns] = [&queries, &training].map(|all| all.pow2().sum_axis(Axis(1)).sqrt());
+        let cosines = products / rows.insert_axis(Axis(1)) / columns;
+        assert_extremes(
+            &score(&scratch, &format!("{saved} --method cosine --top 1"), &[]),
+            &cosines,
+            1,
+        );
+    }
+}
+
+#[test]
+fn scores_are_right() {
+    dot_products_and_cosines_are_exact("cpu");
+    preconditioned_scores_follow_their_formula("cpu", &[1_100, 5]);
+}
+
+#[test]
+#[ignore = "needs a GPU or the simulator: run scripts/test"]
+fn scores_are_right_on_cuda() {
+    dot_products_and_cosines_are_exact("cuda");
+    preconditioned_scores_follow_their_formula("cuda", &[40]);
+}
+
+/// The mean of `p' inverse(F) p` is the trace of the identity, less a little for the damping.
+#[test]
+fn scores_of_50_000_examples_keep_their_scale() {
+    let job = format!("{FILES} --self --params layers.0.weight --projection-dim 8 --damping 1e-6");
+    let rows = score(&Scratch::with_examples(50_000), &job, &[]);
+    let mean = rows.iter().map(|row| row[1]).sum::<f64>() / 50_000.0;
+    assert!((7.99..=8.0).contains(&mean) && rows.len() == 50_000, "{mean}");
+}
+
+#[test]
+fn an_example_that_is_not_finite_is_named_and_changes_no_score() {
+    let scratch = Scratch::with_examples(9);
+    let data = scratch.load("data.safetensors");
+    let mut x = data["x"].view::<f32>().unwrap().into_dimensionality::<Ix2>().unwrap().to_owned();
+    x[[8, 3]] = f32::NAN;
+    scratch.save("data.safetensors", [("x", &x.into()), ("target", &data["target"])]);
+    for flags in [
+        "--self --projection-dim 16",
+        "--self --method dot",
+        "--query data.safetensors --projection-dim 16",
+        "--query data.safetensors --method cosine",
+    ] {
+        let [with, without] = [("", &["not finite", "[8]"][..]), ("--limit 8", &[])]
+            .map(|(limit, phrases)| score(&scratch, &format!("{FILES} {flags} {limit}"), phrases));
+        assert_eq!(with.len(), if flags.contains("--self") { 8 } else { 64 });
+        assert_eq!(
+            difference(&with.concat().into(), &without.concat().into(), 1e-5),
+            None,
+            "{flags}"
+        );
+    }
+}
+
+#[test]
+fn gradients_of_zero_score_zero() {
+    let scratch = Scratch::with_case("tied_embedding");
+    let ignored = Array::new(&[2, 7], &[-100i64; 14]).unwrap();
+    scratch.save(
+        "data.safetensors",
+        [("x", &Array::zeros(DType::I64, &[2, 7]).unwrap()), ("target", &ignored)],
+    );
+    for flags in ["--self --projection-dim 4", "--query data.safetensors --method cosine"] {
+        let rows = score(&scratch, &format!("{FILES} {flags}"), &[]);
+        assert!(!rows.is_empty() && rows.iter().all(|row| row.last() == Some(&0.0)), "{rows:?}");
+    }
+}
+
+#[test]
+fn mistakes_are_named_and_leave_no_file() {
+    let scratch = Scratch::with_examples(4);
+    for (name, flags) in
+        [("index", "--what projection"), ("norms", ""), ("shard", "--what projection --shard 0/2")]
+    {
+        scratch.expect(&format!("extract {FILES} --device cpu {flags} -o {name}"), 0, &[]);
+    }
+    for (arguments, status, phrase) in [
+        (FILES.to_owned(), 2, "--self"),
+        (format!("{FILES} --self --query data.safetensors"), 2, "cannot be used with"),
+        (format!("{FILES} --self --method cosine"), 2, "cosine with itself"),
+        (format!("{FILES} --self --damping 0"), 2, "--damping"),
+        (format!("{FILES} --query data.safetensors --top 0"), 2, "--top"),
+        (format!("{FILES} --query absent.csv"), 1, "absent.csv"),
+        ("model.onnx norms --self".to_owned(), 1, "no projection"),
+        ("model.onnx shard --self".to_owned(), 1, "one shard"),
+        ("model.onnx index --self --seed 1".to_owned(), 1, "--seed 0"),
+        ("model.onnx index --self --params *.bias".to_owned(), 1, "parameters differ"),
+        ("model.onnx index --self --normalize 0,2".to_owned(), 1, "`normalize` is not set there"),
+    ] {
+        scratch.expect(&format!("score {arguments} --device cpu -o out.csv"), status, &[phrase]);
+        assert_eq!(scratch.list("out"), [""; 0]);
+    }
+}
