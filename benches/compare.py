@@ -1,0 +1,214 @@
+"""Time pergrad beside PyTorch, Opacus and JAX.
+
+    scripts/compare                                   everything; about a quarter of an hour
+    scripts/compare --workload gpt --peer pergrad --reuse      against the peers' saved times
+    scripts/compare --device cuda --scale 16 --task norms clipped-sum
+
+Each case runs in a process of its own, on the same weights, data and threads, and is checked
+against an f64 loop over single examples. Use idle cores: contention slows PyTorch up to tenfold.
+Needs Linux.
+"""
+
+from __future__ import annotations
+
+import argparse
+import importlib.metadata
+import importlib.util
+import json
+import math
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from pathlib import Path
+
+import report
+from peers import BATCH, SEQUENCE, UNTIED, Case, Record
+from report import OWN, TASKS
+
+ROOT = Path(__file__).resolve().parent.parent
+PEERS = {  # name: (package, tasks)
+    OWN: (None, TASKS),
+    "torch-eager": ("torch", TASKS[:1]),
+    "torch-func": ("torch", TASKS[1:]),
+    "torch-compile": ("torch", TASKS),
+    "opacus-hooks": ("opacus", TASKS[1:]),
+    "opacus-ghost": ("opacus", TASKS[1:3]),
+    "jax": ("jax", TASKS),
+}
+# On the CPU these peers reduce the mlp's 1.9 GB of gradients faster in pieces than all at once.
+CPU_CHUNK = {("mlp", peer): 32 for peer in ("torch-func", "torch-compile", "opacus-hooks")}
+# Keep freed memory and use huge pages, or page faults dominate the peers' CPU times.
+ALLOCATOR = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736"
+TOLERANCE = 1e-3
+
+
+def spawn(command: list[str], env: dict[str, str], timeout: float) -> Record:
+    """Run a child whose last line of output is its record."""
+    pipe = subprocess.PIPE
+    errors = None if "PERGRAD_PLAN" in os.environ else pipe
+    with subprocess.Popen(
+        command, stdout=pipe, stderr=errors, text=True, env=env | os.environ, process_group=0
+    ) as child:
+        try:
+            out, err = child.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            return {"status": "timeout", "detail": f"over {timeout:g} s"}
+        finally:
+            if child.poll() is None:  # The whole group, so that no compiler outlives its case.
+                os.killpg(child.pid, signal.SIGKILL)
+    if child.returncode == -signal.SIGKILL:
+        return {"status": "out-of-memory", "detail": "killed, presumably by the kernel"}
+    if child.returncode:
+        return {"status": "error", "detail": f"exit {child.returncode}: {(err or '')[-200:]}"}
+    return dict(json.loads(out.splitlines()[-1]))
+
+
+def build(*arguments: str) -> dict[str, Path]:
+    """Build in release mode, and find each executable."""
+    command = ["cargo", "build", "--release", "--locked", *arguments]
+    command += ["--message-format", "json-render-diagnostics"]
+    output = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, check=True).stdout
+    built = (m for m in map(json.loads, output.splitlines()) if m.get("executable"))
+    return {message["target"]["name"]: Path(message["executable"]) for message in built}
+
+
+class Race:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        self.prepared: set[str] = set()
+        self.race = args.race or build("--bench", "race")["race"]
+
+    def case(self, workload: str, task: str, peer: str) -> Case:
+        args = self.args
+        batch = BATCH[workload.removesuffix("-untied")] * args.scale
+        chunk = batch
+        if task in ("norms", "clipped-sum"):
+            tuned = CPU_CHUNK.get((workload, peer)) if args.device == "cpu" else None
+            chunk = min(args.chunk or tuned or batch, batch)
+        folder = str(args.folder / f"{workload}-{batch}-{args.sequence}")
+        sizes = (args.threads, batch, chunk, args.sequence, args.steps)
+        return Case(workload, task, peer, args.device, *sizes, folder)
+
+    def run(self, case: Case, tuned: bool = True) -> Record:
+        if case.peer == OWN:
+            fields = (case.workload, case.task, case.device, case.threads, case.steps, case.folder)
+            return spawn([str(self.race), *map(str, fields)], {}, self.args.timeout)
+        env = {"OMP_NUM_THREADS": str(case.threads)}
+        if case.device == "cpu":
+            env |= {"JAX_PLATFORMS": "cpu", "GLIBC_TUNABLES": ALLOCATOR if tuned else ""}
+        script = Path(__file__).with_name("peers.py")
+        command = [sys.executable, str(script), json.dumps(asdict(case))]
+        return spawn(command, env, self.args.timeout)
+
+    def reference(self, workload: str) -> Record:
+        """The expected results. Making them also writes the problem for pergrad to read."""
+        case = self.case(workload, "reference", "torch")
+        path = Path(case.folder) / "reference.json"
+        if not (path.exists() and (self.args.reuse or workload in self.prepared)):
+            record = self.run(case)
+            if record["status"] != "ok":
+                sys.exit(f"cannot compute the reference for {workload}: {record['detail']}")
+            path.write_text(json.dumps(record))
+            self.prepared.add(workload)
+        return dict(json.loads(path.read_text()))
+
+    def checked(self, case: Case) -> Record:
+        record, package = asdict(case), PEERS[case.peer][0]
+        if package and importlib.util.find_spec(package) is None:
+            return record | {"status": "skipped", "detail": f"{package} is not installed"}
+        if package:
+            record["version"] = importlib.metadata.version(package)
+        expected = self.reference(case.workload)[case.task]
+        record |= self.run(case)
+        if record["status"] != "ok":
+            return record
+        error = math.dist(record.pop("summary"), expected) / math.hypot(*expected)
+        return record | {"error": error, "status": "ok" if error < TOLERANCE else "disagrees"}
+
+    def cell(self, workload: str, task: str, peers: list[str]) -> Iterator[Record]:
+        records = []
+        for peer in (peer for peer in peers if task in PEERS[peer][1]):
+            records.append(self.checked(self.case(workload, task, peer)))
+            print(report.line(records[-1]), file=sys.stderr, flush=True)
+            if "tying" in records[-1].get("detail", ""):
+                yield from self.cell(UNTIED, task, [peer])
+        # The tuned allocator raises a peer's peak, so the leanest are measured again without it.
+        timed = [r for r in records if r["status"] == "ok" and r["peer"] in report.others(records)]
+        for record in sorted(timed, key=lambda r: r["peak_mib"])[: 2 * (self.args.device == "cpu")]:
+            again = self.run(replace(self.case(workload, task, record["peer"]), steps=0), False)
+            record["peak_mib"] = min(record["peak_mib"], again.get("peak_mib", math.inf))
+        yield from records
+
+    def gemm_rates(self) -> dict[str, float]:
+        """GFLOP/s of a large square product, in each library."""
+        on_cpu = self.args.device == "cpu"
+        side, rates = 2048 if on_cpu else 8192, {}
+        for peer in (OWN, "torch", "numpy")[: 2 + on_cpu]:
+            case = replace(self.case("mlp", "gemm", peer), workload=str(side), batch=side)
+            if milliseconds := self.run(case).get("min_ms"):
+                rates[peer] = 2e-6 * side**3 / milliseconds
+        return rates
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "scripts/compare", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    add = parser.add_argument
+    add("--device", choices=("cpu", "cuda"), default="cpu")
+    add("--threads", type=int, default=len(os.sched_getaffinity(0)))
+    add("--workload", nargs="+", choices=list(BATCH), default=list(BATCH)[:3])
+    add("--task", nargs="+", choices=TASKS, default=TASKS)
+    add("--peer", nargs="+", choices=list(PEERS), default=list(PEERS))
+    add("--scale", type=int, default=1, help="batch multiplier")
+    add("--sequence", type=int, default=SEQUENCE, help="positions in each example of gpt")
+    add("--chunk", type=int, help="the peers' examples per pass, for norms and clipped-sum")
+    add("--steps", type=int, default=5, help="fewest timed steps")
+    add("--timeout", type=float, default=150, help="seconds per case")
+    add("--reuse", action="store_true", help="take what is not run now from the saved records")
+    add("--fastest", type=int, metavar="N", help="run each cell's N fastest peers, as saved")
+    add("--publish", action="store_true", help="rewrite the tables and the chart under docs/")
+    add("--folder", type=Path, default=ROOT / "target/compare", help="for weights and batches")
+    add("--json", type=Path, help="where the records are saved (default: in the folder)")
+    add("--race", type=Path, help="pergrad's side, built from benches/race.rs (default: build it)")
+    args = parser.parse_args()
+    if args.publish and args.reuse:
+        parser.error("a published table comes from one run, so --publish excludes --reuse")
+    if min(args.threads, args.scale, args.sequence, args.steps) < 1:
+        parser.error("--threads, --scale, --sequence and --steps must be at least 1")
+    name = f"{args.device}-{args.threads}-threads-scale-{args.scale}-sequence-{args.sequence}.json"
+    args.json = args.json or args.folder / name
+    return args
+
+
+def main() -> None:
+    args = arguments()
+    race = Race(args)
+    if args.device == "cpu":  # Children inherit it, and XLA sizes its thread pool from it.
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
+    saved = json.loads(args.json.read_text()) if args.json.exists() else {"records": []}
+    if not (args.reuse and "gemm" in saved):
+        saved["gemm"] = race.gemm_rates()
+    args.json.parent.mkdir(parents=True, exist_ok=True)
+    fresh: list[Record] = []
+    for workload in args.workload:
+        for task in args.task:
+            ranked = [r["peer"] for r in report.ranked(saved["records"], workload, task)]
+            slow = ranked[args.fastest :] if args.fastest else []
+            fresh += race.cell(workload, task, [peer for peer in args.peer if peer not in slow])
+            latest = {(r["workload"], r["task"], r["peer"]): r for r in saved["records"] + fresh}
+            saved["records"] = list(latest.values())
+            args.json.write_text(json.dumps(saved, indent=1) + "\n")
+    records = saved["records"] if args.reuse else fresh
+    print(report.tables(records, saved["gemm"]))
+    if any(r["peer"] == OWN and r["status"] != "ok" for r in fresh):
+        sys.exit("pergrad failed, or disagreed with the reference")
+    if args.publish:
+        report.publish(records, saved["gemm"], ROOT / "docs")
+
+
+if __name__ == "__main__":
+    main()
