@@ -49,6 +49,8 @@ mod plan;
 pub mod pretrained;
 mod primitive;
 pub mod privacy;
+#[cfg(feature = "extract")]
+pub mod report;
 mod runtime;
 
 pub use array::{Array, DType, Element};

@@ -13,4 +13,4 @@ pub(crate) use examples::Examples;
 #[cfg(feature = "extract")]
 pub use files::Source;
 #[cfg(feature = "extract")]
-pub(crate) use files::{Numbers, Slot, Target, Text, Texts};
+pub(crate) use files::{Content, Numbers, Sample, Samples, Slot, Target, Text, Texts, Value};

@@ -52,5 +52,5 @@ pub(crate) use objective::Objective;
 pub(crate) use overlap::overlap;
 pub(crate) use pending::Pending;
 pub(crate) use request::DEFAULT_PROJECTION_DIM;
-pub(crate) use settings::Settings;
+pub(crate) use settings::{Settings, fingerprint};
 pub(crate) use sweep::Loaded;

@@ -128,7 +128,7 @@ impl Job {
 }
 
 /// A hash of the files' contents. It notices accidents, not forgeries.
-fn fingerprint(paths: impl IntoIterator<Item: AsRef<Path>>) -> Result<String> {
+pub(crate) fn fingerprint(paths: impl IntoIterator<Item: AsRef<Path>>) -> Result<String> {
     let (mut hash, mut buffer) = (Xxh3::new(), vec![0; 1 << 18]);
     for path in paths {
         let failed = |cause| error!(Io, "cannot read {}: {cause}", path.as_ref().display());

@@ -35,7 +35,12 @@ fn demo(device: &str) -> Result<[Array; 2]> {
 
     let mut arrays = load_safetensors(folder.join("gradients.safetensors"))?;
     let results = ["loss", "norm"].map(|name| arrays.remove(name).unwrap());
-    assert!(results.iter().all(|array| array.shape() == [1797]) && arrays.is_empty());
+    assert!(results.iter().all(|array| array.shape() == [1797]));
+    assert!(arrays.len() == 4 && arrays.contains_key("param_norm/head.weight"), "{arrays:?}");
+
+    let page = std::fs::read_to_string(folder.join("report.html")).unwrap();
+    assert!(page.matches("<img").count() == 24 && page.contains("head.weight"));
+    assert_eq!(folder.read_dir().unwrap().count(), 2);
     Ok(results)
 }
 

@@ -6,6 +6,7 @@ mod devices;
 mod epsilon;
 mod extract;
 mod job;
+mod report;
 mod score;
 
 use std::io::{self, Write};
@@ -48,6 +49,8 @@ enum Command {
     Merge(extract::MergeArguments),
     /// Rank training examples: those that look wrong, or those that mattered to some queries
     Score(score::Arguments),
+    /// Draw a file of gradients as one HTML page
+    Report(report::Arguments),
     /// Print the epsilon that a run of DP-SGD spends
     Epsilon(epsilon::Arguments),
     /// Print the script that gives a shell completions for this command
@@ -77,6 +80,7 @@ fn run(command: Command, out: &mut impl Write) -> Result {
         Command::Check(flags) => job::check(&flags, out),
         Command::Merge(arguments) => extract::merge(&arguments, out),
         Command::Score(arguments) => score::run(&arguments, out),
+        Command::Report(arguments) => report::run(&arguments, out),
         Command::Epsilon(arguments) => epsilon::run(&arguments, out),
         Command::Completions { shell } => {
             let mut script = Vec::new();

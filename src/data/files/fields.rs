@@ -185,7 +185,7 @@ fn features(
             return Ok((vec![vec![named]], false));
         }
     }
-    let mut columns = data_columns(rows);
+    let mut columns = rows.data_columns();
     columns.retain(|column| !target.contains(column));
     if columns.is_empty() && source.target.is_some() {
         columns = target.to_vec();
@@ -194,10 +194,6 @@ fn features(
         return Err(rows.names.missing("of features, besides any target and index"));
     }
     Ok((vec![columns], true))
-}
-
-fn data_columns(rows: &Rows<'_>) -> Vec<usize> {
-    (0..rows.names.all.len()).filter(|&column| !rows.table.is_index(column)).collect()
 }
 
 /// The targets in a file of their own, for the named `data` of so many examples.
@@ -226,7 +222,7 @@ pub(super) fn labels(
         Contents::Table(table) => {
             // All of it, so that a stray first row shows in the count and shifts no label.
             let mut rows = Rows::new(table, path, usize::MAX)?;
-            let columns = choose(&rows.names, data_columns(&rows), !rows.table.has_header())?;
+            let columns = choose(&rows.names, rows.data_columns(), !rows.table.has_header())?;
             let mut field = Field::new(columns, None, path)?;
             field.append(&mut rows)?;
             while rows.advance()? {
@@ -242,7 +238,7 @@ pub(super) fn labels(
     Ok(column)
 }
 
-fn check_len(column: &Column, (other, len): (&str, usize)) -> Result<()> {
+pub(super) fn check_len(column: &Column, (other, len): (&str, usize)) -> Result<()> {
     if column.len == len {
         return Ok(());
     }

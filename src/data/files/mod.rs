@@ -11,6 +11,7 @@ mod fields;
 mod format;
 mod names;
 mod numbers;
+mod samples;
 mod shapes;
 mod source;
 mod storage;
@@ -21,6 +22,7 @@ mod tests;
 mod texts;
 
 pub(crate) use numbers::{Numbers, Slot};
+pub(crate) use samples::{Content, Sample, Samples, Value};
 pub use source::Source;
 pub(crate) use target::Target;
 pub(crate) use texts::{Text, Texts};

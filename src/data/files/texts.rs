@@ -6,10 +6,12 @@ use super::Source;
 use super::column::{Column, Origin};
 use super::fields::{labels, own_target, target_names};
 use super::format::{self, Contents};
-use super::names::Names;
+use super::names::{Names, alike};
 use super::storage::{Spool, Storage};
 use super::tables::{Fault, Purpose, Rows};
 use crate::error::{Result, ensure, error};
+
+pub(super) const TEXT_NAMES: [&str; 3] = ["text", "prompt", "completion"];
 
 /// One example, exactly as its file has it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,7 +37,7 @@ impl Texts {
     pub fn open(source: &Source) -> Result<Self> {
         source.check()?;
         let path = source.path.as_path();
-        let names = target_names(source).chain(["text", "prompt", "completion"]).collect();
+        let names = target_names(source).chain(TEXT_NAMES).collect();
         let Contents::Table(table) = format::open(path, &Purpose { names, texts: true })? else {
             let error = error!(Format, "{} holds arrays, but the model reads text", path.display());
             return Err(error.help("use JSON Lines, CSV or Parquet with a `text` column"));
@@ -107,9 +109,16 @@ impl Texts {
     }
 }
 
+pub(super) fn has_texts(columns: &[String]) -> bool {
+    let [text, prompt, completion] =
+        TEXT_NAMES.map(|name| columns.iter().any(|own| alike(own, name)));
+    text || prompt && completion
+}
+
 /// The columns of any prompt, and of the text.
 fn text_columns(names: &Names<'_>) -> Result<(Option<usize>, usize)> {
-    match (names.find("text")?, names.find("prompt")?, names.find("completion")?) {
+    let [text, prompt, completion] = TEXT_NAMES.map(|name| names.find(name));
+    match (text?, prompt?, completion?) {
         (text, Some(prompt), Some(completion)) => {
             if text.is_some() {
                 let path = names.path.display();

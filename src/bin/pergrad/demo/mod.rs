@@ -1,11 +1,12 @@
 //! `pergrad demo`: trains on digits with some wrong labels, and finds those by their gradient norms.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use pergrad::data::{Dataset, save_safetensors};
+use pergrad::data::{Dataset, Source, save_safetensors};
 use pergrad::nn::Linear;
 use pergrad::optim::{Adam, Optimizer, Schedule};
+use pergrad::report::Report;
 use pergrad::{Array, DType, Options, Program, Store, Tensor};
 
 use crate::{Result, devices, tell};
@@ -21,7 +22,7 @@ const BATCH: usize = 100;
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// The folder for gradients.safetensors; it is created if need be
+    /// The folder for gradients.safetensors and report.html; it is created if need be
     #[arg(short, long, value_name = "DIR", default_value = ".")]
     output: PathBuf,
 
@@ -62,25 +63,34 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
     let parameters = store.parameters();
     let mut accuracy =
         Program::new(|_, [x, y]| [model.forward(x).argmax(-1).eq(y).cast(DType::F32).mean()]);
-    let mut score = Program::new(|g, [x, y]| {
+    let mut score = Program::dynamic(|g, inputs| {
+        let [x, y] = [inputs[0], inputs[1]];
         let gradients =
             g.per_example(&parameters, [x, y], |[x, y]| model.forward(x).cross_entropy(y).sum());
-        [gradients.losses(), gradients.norms()]
+        [vec![gradients.losses(), gradients.norms()], gradients.parameter_norms()].concat()
     });
     let [accuracy] = accuracy.run(&mut store, &digits.select(&held_out)?)?;
-    let [losses, norms] = score.run(&mut store, digits.arrays())?;
+    let results = score.run(&mut store, digits.arrays())?;
+    let mut names = vec!["loss".to_owned(), "norm".to_owned()];
+    for &parameter in &parameters {
+        names.push(format!("param_norm/{}", store.name(parameter)?));
+    }
 
     let path = folder.join("gradients.safetensors");
     let metadata = [
         ("pergrad.format", "gradients"),
         ("pergrad.format_version", "1"),
-        ("what", "norms"),
+        ("model", "64-48-10 perceptron"),
+        ("data", "handwritten digits"),
+        ("what", "norms,param-norms"),
         ("loss", "cross-entropy"),
         ("seed", &arguments.seed.to_string()),
     ];
-    save_safetensors(&path, [("loss", &losses), ("norm", &norms)], &metadata)?;
+    save_safetensors(&path, names.iter().map(String::as_str).zip(&results), &metadata)?;
+    let page = folder.join("report.html");
+    report(&path, &digits, &page)?;
 
-    let (norms, mut ranked) = (norms.as_slice::<f32>()?, training);
+    let (norms, mut ranked) = (results[1].as_slice::<f32>()?, training);
     ranked.sort_by(|&a, &b| norms[b].total_cmp(&norms[a]));
     let found = ranked[..changed].iter().filter(|&&i| is_changed(i)).count();
     writeln!(
@@ -99,7 +109,16 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
         digits.len(),
         path.display()
     )?;
+    writeln!(out, "open {} to see them", page.display())?;
     Ok(())
+}
+
+/// A report reads its examples from a file, and the one with the changed labels is not kept.
+fn report(gradients: &Path, digits: &Dataset<2>, page: &Path) -> Result {
+    let folder = tempfile::tempdir_in(page.with_file_name("."))?;
+    let data = folder.path().join("digits.safetensors");
+    save_safetensors(&data, ["pixels", "label"].into_iter().zip(digits.arrays()), &[])?;
+    Ok(Report::new(gradients).data(Source::new(data)).save(page)?)
 }
 
 /// The pixels, from 0 to 1, and the labels with their deliberate mistakes.

@@ -97,11 +97,13 @@ impl<'a> Delimited<'a> {
     }
 
     fn is_blank(&self) -> bool {
-        let record = &self.record;
-        // An empty text alone on its line is written `""`, and spaces are a text too.
-        let has_text =
-            || record.has_quotes() || self.names.len() == 1 && !record.cell(0).is_empty();
-        record.width() == 0 && !(self.holds_texts && has_text())
+        let (record, is_alone) = (&self.record, self.names.len() == 1);
+        // An empty cell alone on its line is written `""`, and spaces are a text too.
+        let has_cell = match self.holds_texts {
+            true => record.has_quotes() || is_alone && !record.cell(0).is_empty(),
+            false => is_alone && record.has_quotes(),
+        };
+        record.width() == 0 && !has_cell
     }
 }
 

@@ -40,6 +40,11 @@ impl<'a> Rows<'a> {
         Ok(true)
     }
 
+    /// All but any index.
+    pub fn data_columns(&self) -> Vec<usize> {
+        (0..self.names.all.len()).filter(|&column| !self.table.is_index(column)).collect()
+    }
+
     /// An error about some columns of the current row, or with none, about the whole row.
     pub fn error(&self, columns: &[usize], fault: Fault) -> Error {
         let row = place(self.names.path, self.table.line(), self.count - 1);

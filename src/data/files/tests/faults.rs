@@ -53,6 +53,14 @@ fn a_bad_table_is_refused_with_its_line() {
 }
 
 #[test]
+fn a_missing_label_is_not_taken_for_a_blank_row() {
+    let folder = Folder::new();
+    let labels = folder.path("y.csv", "label\n2\n\"\"\n0\n1\n1\n0\n");
+    let source = Source::new(fixture("pairs/x.npy")).labels(labels);
+    assert_says(classify(&source, &[6]), &["y.csv, line 3", "an empty cell"]);
+}
+
+#[test]
 fn another_kind_of_file_is_named() {
     let cases: [(&str, &[u8], &str); 8] = [
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),

@@ -1,0 +1,53 @@
+//! `pergrad report`.
+
+use std::io::Write;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use pergrad::data::Source;
+use pergrad::report::Report;
+
+use crate::Result;
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A file from `pergrad extract`
+    #[arg(value_name = "OUT.safetensors")]
+    gradients: PathBuf,
+
+    /// The page to write
+    #[arg(short, long, value_name = "REPORT.html")]
+    output: PathBuf,
+
+    /// The data that the gradients were taken on, to show the top examples themselves
+    #[arg(long, value_name = "DATA")]
+    data: Option<PathBuf>,
+
+    /// The data's targets, if they have a file of their own
+    #[arg(long, value_name = "FILE", requires = "data")]
+    labels: Option<PathBuf>,
+
+    /// The tensor or column of targets [default: the one that was extracted with]
+    #[arg(long, value_name = "NAME", requires = "data")]
+    target: Option<String>,
+
+    /// The gradients are those of the data's first N examples
+    #[arg(long, value_name = "N", requires = "data")]
+    limit: Option<NonZeroUsize>,
+
+    /// How many examples to show [default: 24]
+    #[arg(long, value_name = "K", value_parser = clap::value_parser!(u16).range(1..=1000))]
+    top: Option<u16>,
+}
+
+pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
+    let Arguments { gradients, output, data, labels, target, limit, top } = arguments;
+    let data = data.iter().map(|path| {
+        let source = labels.iter().fold(Source::new(path), Source::labels);
+        let source = target.iter().fold(source, Source::target);
+        limit.map(NonZeroUsize::get).into_iter().fold(source, Source::limit)
+    });
+    let report = data.fold(Report::new(gradients), Report::data);
+    top.map(usize::from).into_iter().fold(report, Report::top).save(output)?;
+    Ok(writeln!(out, "wrote {}", output.display())?)
+}
