@@ -92,8 +92,8 @@ impl MultiheadAttention {
             let shape = queries.shape();
             let [queries, keys, values] =
                 self.project([queries, keys, values])?.map(|x| self.split_heads(x));
-            let weights = queries.attention_weights(keys, mask).dropout(self.dropout);
-            self.out_proj.project(weights.matmul(values).transpose(1, 2).reshape(shape))
+            let mixed = queries.attention_with(keys, values, mask, |x| x.dropout(self.dropout));
+            self.out_proj.project(mixed.transpose(1, 2).reshape(shape))
         })
     }
 

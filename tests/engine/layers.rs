@@ -217,7 +217,28 @@ fn attention_drops_weights_only_when_asked(on: Target) -> Result<()> {
     Ok(())
 }
 
+/// Long causal attention skips blocks of keys, which the weights by themselves never do.
+fn long_causal_attention_equals_its_weights_times_the_values(on: Target) -> Result<()> {
+    let inputs = [&[1, 262, 2][..], &[262, 2], &[262, 1], &[262], &[262, 1]];
+    let inputs = [0, 1, 2, 3, 4].map(|index| random(inputs[index], index as u64));
+    let results = Program::dynamic(|_, x| {
+        let mask = AttentionMask::causal().bias(x[3]).allow(x[4].gt(-0.9));
+        let mixed =
+            [x[0].attention(x[1], x[2], mask), x[0].attention_weights(x[1], mask).matmul(x[2])];
+        mixed
+            .into_iter()
+            .flat_map(|y| [y].into_iter().chain(y.sin().sum().grad([x[0], x[1], x[2], x[3]])))
+            .collect()
+    })
+    .run(&mut on.store()?, &inputs)?;
+    for (blocked, whole) in results.iter().zip(&results[5..]) {
+        assert_eq!(difference(blocked, whole, 1e-5), None);
+    }
+    Ok(())
+}
+
 on_every_device!(
+    long_causal_attention_equals_its_weights_times_the_values,
     outputs_gradients_and_statistics_match_pytorch,
     per_example_norms_match_pytorch,
     attention_drops_weights_only_when_asked,
