@@ -6,6 +6,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use ndarray::{ArrayBase, ArrayViewD, Data, Dimension};
 
+use super::storage::{Recycler, Storage};
 use super::{Convert, DType, Element, Scalar, TensorType, with_element};
 use crate::error::{Bytes, Result, ensure, error};
 
@@ -16,18 +17,39 @@ use crate::error::{Bytes, Result, ensure, error};
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Array {
     ty: TensorType,
-    /// Whole words, so that the bytes are aligned for every element type.
-    words: Vec<u64>,
+    storage: Storage,
 }
 
 impl Array {
     /// An array of zeros.
     pub fn zeros(dtype: DType, shape: &[usize]) -> Result<Self> {
         let ty = TensorType::new(dtype, shape).checked()?;
-        let words = bytemuck::try_zeroed_vec(ty.bytes().div_ceil(8)).map_err(|()| {
+        let storage = Storage::zeroed(ty.bytes()).ok_or_else(|| {
             error!(OutOfMemory, "the host cannot allocate {} for {ty}", Bytes(ty.bytes()))
         })?;
-        Ok(Self { ty, words })
+        Ok(Self { ty, storage })
+    }
+
+    /// Arrays with any contents, to be overwritten. Memory that is new is first shown to `prepare`.
+    pub(crate) fn recycled(
+        types: &[TensorType],
+        recycler: &Recycler,
+        prepare: impl Fn(&mut [u8]),
+    ) -> Result<Vec<Self>> {
+        let spares = recycler.take(types.iter().map(TensorType::bytes));
+        let array = |(ty, spare): (&TensorType, Option<Storage>)| {
+            let mut array = match spare {
+                Some(storage) => Self { ty: ty.clone(), storage },
+                None => {
+                    let mut array = Self::zeros(ty.dtype, &ty.shape)?;
+                    prepare(array.bytes_mut());
+                    array
+                }
+            };
+            recycler.adopt(&mut array.storage);
+            Ok(array)
+        };
+        types.iter().zip(spares).map(array).collect()
     }
 
     /// An array of the given shape that holds `values` in row-major order.
@@ -39,9 +61,8 @@ impl Array {
 
     /// `bytes` must be `ty.bytes()` long.
     pub(crate) fn from_bytes(ty: TensorType, bytes: &[u8]) -> Self {
-        let mut array = Self { words: vec![0; bytes.len().div_ceil(8)], ty };
-        array.bytes_mut().copy_from_slice(bytes);
-        array
+        debug_assert_eq!(bytes.len(), ty.bytes());
+        Self { ty, storage: Storage::copy_of(bytes) }
     }
 
     /// Casts each of `ty.len()` values to `ty.dtype`.
@@ -115,7 +136,7 @@ impl Array {
     }
 
     fn widened<T: bytemuck::Pod>(&self, ty: TensorType, convert: fn(&[T], &mut [f32])) -> Self {
-        let mut wide = Self { words: vec![0; ty.bytes().div_ceil(8)], ty };
+        let mut wide = Self { storage: Storage::zeroed_or_abort(ty.bytes()), ty };
         convert(bytemuck::cast_slice(self.bytes()), bytemuck::cast_slice_mut(wide.bytes_mut()));
         wide
     }
@@ -132,17 +153,17 @@ impl Array {
     }
 
     pub(crate) fn bytes(&self) -> &[u8] {
-        &bytemuck::cast_slice(&self.words)[..self.ty.bytes()]
+        self.storage.bytes()
     }
 
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
-        &mut bytemuck::cast_slice_mut(&mut self.words)[..self.ty.bytes()]
+        self.storage.bytes_mut()
     }
 
     /// The element at a row-major position.
     pub(crate) fn scalar(&self, position: usize) -> Scalar {
         let size = self.dtype().size();
-        let bytes = &bytemuck::cast_slice(&self.words)[position * size..][..size];
+        let bytes = &self.bytes()[position * size..][..size];
         // Only a boolean can have invalid bits, and any such byte is true.
         with_element!(self.dtype(), T => bytemuck::checked::try_from_bytes::<T>(bytes)
             .map_or(Scalar::Int(1), |value| value.to_scalar()))

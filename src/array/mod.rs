@@ -4,6 +4,7 @@ mod dtype;
 mod file;
 mod host;
 mod scalar;
+mod storage;
 mod tensor_type;
 
 pub(crate) use dtype::{Convert, with_element};
@@ -12,4 +13,5 @@ pub(crate) use file::{ArrayFile, header, write_arrays};
 pub use file::{load_safetensors, save_safetensors};
 pub use host::Array;
 pub(crate) use scalar::Scalar;
+pub(crate) use storage::Recycler;
 pub(crate) use tensor_type::TensorType;

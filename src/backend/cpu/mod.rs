@@ -15,6 +15,7 @@ mod scatter;
 mod schedule;
 pub(crate) mod simd;
 mod strided;
+mod team;
 #[cfg(test)]
 mod testing;
 #[cfg(test)]
@@ -30,7 +31,7 @@ use schedule::{Phase, Schedule};
 use simd::InstructionSet;
 
 use super::{Backend, Executable, Outcome, Settings};
-use crate::array::{Array, TensorType};
+use crate::array::{Array, Recycler, TensorType};
 use crate::error::{Result, error};
 use crate::plan::{BufferId, Fault, Home, Plan, Region};
 use crate::primitive::HostFunction;
@@ -49,12 +50,14 @@ pub(crate) struct Cpu {
     variables: Vec<Block>,
     arena: Block,
     pool: Pool,
+    results: Recycler,
 }
 
 impl Cpu {
     pub fn new(settings: Settings) -> Result<Self> {
         let pool = Pool::new(settings.threads)?;
-        Ok(Self { variables: Vec::new(), arena: Block::zeroed(0, ARENA)?, pool })
+        let arena = Block::zeroed(0, ARENA)?;
+        Ok(Self { variables: Vec::new(), arena, pool, results: Recycler::default() })
     }
 
     fn execute(
@@ -129,7 +132,8 @@ impl Backend for Cpu {
         let schedule: &Schedule = executable
             .downcast_ref()
             .ok_or_else(|| error!(Device, "the CPU was given a plan that another device loaded"))?;
-        let mut outputs = schedule.outputs.iter().map(allocate).collect::<Result<Vec<_>>>()?;
+        let mut outputs =
+            Array::recycled(&schedule.outputs, &self.results, memory::prefer_huge_pages)?;
         let fault = self.execute(schedule, inputs, &mut outputs)?;
         Ok(fault.map_or(Outcome::Finished(outputs), Outcome::Faulted))
     }

@@ -1,17 +1,15 @@
-//! Shares the items of routines among threads.
+//! Routines, and the threads that run them.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use rayon::{ThreadPool, ThreadPoolBuilder};
+use rayon::{Scope, ThreadPool, ThreadPoolBuilder};
 
 use super::memory::{Block, Memory};
+use super::team::Team;
 use crate::error::{Result, error};
 
-/// The least work, in cycles, that a thread claims at once.
-const CLAIM_CYCLES: usize = 8_000;
-/// Less work than this is over before a second thread could be of use.
-const PARALLEL_CYCLES: usize = 40_000;
+/// Routines with less work to share than this are over before another thread could wake.
+const WAKING_CYCLES: usize = 100_000;
 
 const SCRATCH: &str = "a thread's scratch";
 
@@ -33,12 +31,6 @@ pub(super) struct Work {
     pub scratch_bytes: usize,
 }
 
-impl Work {
-    fn is_parallel(&self) -> bool {
-        self.items > 1 && self.items.saturating_mul(self.cycles) >= PARALLEL_CYCLES
-    }
-}
-
 /// Some of a routine's items, which no other job has.
 pub(super) struct Job<'a> {
     pub items: Range<usize>,
@@ -48,21 +40,21 @@ pub(super) struct Job<'a> {
 
 /// Threads, and scratch for each.
 pub(super) struct Pool {
-    /// Absent for rayon's global pool, and for one thread, which is the caller's.
+    /// The threads that help the caller's. Absent for rayon's global pool, and if there are none.
     own: Option<ThreadPool>,
     scratch: Vec<Block>,
 }
 
 impl Pool {
     pub fn new(threads: Option<usize>) -> Result<Self> {
-        let start = |threads| {
+        let start = |threads: usize| {
             let builder = ThreadPoolBuilder::new().thread_name(|index| format!("pergrad-{index}"));
-            let pool = builder.num_threads(threads).build();
+            let pool = builder.num_threads(threads - 1).build();
             pool.map_err(|cause| error!(Device, "cannot start {threads} threads: {cause}"))
         };
         let own = threads.filter(|&threads| threads != 1).map(start).transpose()?;
         let count = match &own {
-            Some(pool) => pool.current_num_threads(),
+            Some(pool) => pool.current_num_threads() + 1,
             None => threads.unwrap_or_else(rayon::current_num_threads),
         };
         let scratch = (0..count).map(|_| Block::zeroed(0, SCRATCH)).collect::<Result<_>>()?;
@@ -79,53 +71,23 @@ impl Pool {
 
     /// Runs the routines in order, stopping short of any write to a variable if a check has failed.
     pub fn run(&mut self, routines: &[Routine], memory: &Memory) {
-        let parallel = self.threads() > 1 && routines.iter().any(|it| it.work.is_parallel());
-        let parent = tracing::Span::current();
-        let mut run_all = || {
-            let _parent = parent.enter();
-            for parts in routines.chunk_by(|a, b| a.step.0 == b.step.0) {
-                if parts[0].writes_variable && memory.fault().is_some() {
-                    return;
-                }
-                let (index, kind) = parts[0].step;
-                let _span = tracing::trace_span!("step", index, kind).entered();
-                parts.iter().for_each(|routine| share(routine, memory, &mut self.scratch));
-            }
-        };
-        // Entering a pool puts the caller to sleep; a fork from inside is only a push to a queue.
+        let team = Team::new(routines, memory, self.threads());
+        let helpers = if team.shared_cycles() < WAKING_CYCLES { 0 } else { team.size() - 1 };
+        let (own, others) = self.scratch.split_first_mut().expect("there is at least one thread");
+        let others = &mut others[..helpers];
         match &self.own {
-            _ if !parallel => run_all(),
-            Some(pool) => pool.install(run_all),
-            None => rayon::scope(|_| run_all()),
+            _ if others.is_empty() => team.lead(own.bytes_mut()),
+            Some(pool) => pool.in_place_scope(|scope| run_in(scope, &team, own, others)),
+            None => rayon::in_place_scope(|scope| run_in(scope, &team, own, others)),
         }
     }
 }
 
-fn share(routine: &Routine, memory: &Memory, scratch: &mut [Block]) {
-    let Work { items, cycles, .. } = routine.work;
-    if scratch.len() == 1 || !routine.work.is_parallel() {
-        return (routine.body)(Job { items: 0..items, memory, scratch: scratch[0].bytes_mut() });
+fn run_in<'a>(scope: &Scope<'a>, team: &'a Team, own: &mut Block, others: &'a mut [Block]) {
+    for (member, scratch) in (1..).zip(others) {
+        scope.spawn(move |_| team.help(member, scratch.bytes_mut()));
     }
-    let least = CLAIM_CYCLES.div_ceil(cycles.max(1));
-    let threads = scratch.len().min(items.div_ceil(least));
-    // Claims shrink with what is left: long runs of memory at first, and an even finish.
-    let end = |start: usize| items.min(start + least.max((items - start) / (2 * threads)));
-    let next = AtomicUsize::new(0);
-    fork(&mut scratch[..threads], &|scratch| {
-        let advance = |start| (start < items).then(|| end(start));
-        while let Ok(start) = next.fetch_update(Relaxed, Relaxed, advance) {
-            (routine.body)(Job { items: start..end(start), memory, scratch });
-        }
-    });
-}
-
-/// Calls `worker` once with each block, on as many threads as are free.
-fn fork(scratch: &mut [Block], worker: &(dyn Fn(&mut [u8]) + Sync)) {
-    if let [block] = scratch {
-        return worker(block.bytes_mut());
-    }
-    let (left, right) = scratch.split_at_mut(scratch.len() / 2);
-    rayon::join(|| fork(left, worker), || fork(right, worker));
+    team.lead(own.bytes_mut());
 }
 
 /// Part `index` of `0..len`, cut into `parts` whose lengths differ by at most one.

@@ -1,6 +1,7 @@
 //! Chooses the instruction set at run time.
 
 use std::ops::{Add, AddAssign, Mul, Sub};
+use std::sync::LazyLock;
 
 use bytemuck::Pod;
 
@@ -16,19 +17,52 @@ pub(super) enum InstructionSet {
     /// With fused multiply-add.
     #[cfg(target_arch = "x86_64")]
     Avx2,
-    /// Used for products only: other loops wait on memory, and gain too little to compile thrice.
+    /// Used for products and elementary functions: other loops gain too little to compile thrice.
     #[cfg(target_arch = "x86_64")]
     Avx512,
 }
 
 impl InstructionSet {
+    pub const ALL: &[Self] = &[
+        Self::Baseline,
+        #[cfg(target_arch = "x86_64")]
+        Self::Avx2,
+        #[cfg(target_arch = "x86_64")]
+        Self::Avx512,
+    ];
+
+    /// The best that the processor has, and that `PERGRAD_SIMD` allows if it names one.
     #[inline]
     pub fn best() -> Self {
+        static BEST: LazyLock<InstructionSet> = LazyLock::new(|| {
+            let limit = std::env::var("PERGRAD_SIMD").ok().filter(|name| !name.is_empty());
+            let detected = InstructionSet::detected();
+            limit
+                .and_then(|name| InstructionSet::named(&name))
+                .map_or(detected, |it| it.min(detected))
+        });
+        *BEST
+    }
+
+    fn detected() -> Self {
         #[cfg(target_arch = "x86_64")]
-        if has_avx2() {
-            return if is_x86_feature_detected!("avx512f") { Self::Avx512 } else { Self::Avx2 };
+        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+            let wide = is_x86_feature_detected!("avx512f")
+                && is_x86_feature_detected!("avx512bw")
+                && is_x86_feature_detected!("avx512dq")
+                && is_x86_feature_detected!("avx512vl");
+            return if wide { Self::Avx512 } else { Self::Avx2 };
         }
         Self::Baseline
+    }
+
+    fn named(name: &str) -> Option<Self> {
+        let found = Self::ALL.iter().copied().find(|set| set.name().eq_ignore_ascii_case(name));
+        if found.is_none() {
+            let names: Vec<_> = Self::ALL.iter().map(|set| set.name()).collect();
+            tracing::warn!("PERGRAD_SIMD={name} is ignored: it can be {}", names.join(", "));
+        }
+        found
     }
 
     pub fn name(self) -> &'static str {
@@ -47,7 +81,7 @@ impl InstructionSet {
 #[cfg(target_arch = "x86_64")]
 #[inline]
 pub(super) fn has_avx2() -> bool {
-    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
+    InstructionSet::best() >= InstructionSet::Avx2
 }
 
 /// Whether `mul_add` is one instruction inside [`vectorised`].
@@ -82,6 +116,31 @@ pub(crate) fn dispatch<R>(body: impl FnOnce() -> R) -> R {
         return unsafe { with_avx2(body) };
     }
     body()
+}
+
+/// As [`vectorised`], with AVX-512 too: for loops that arithmetic limits, and not memory.
+macro_rules! widely_vectorised {
+    ($body:expr) => {
+        $crate::backend::cpu::simd::dispatch_widely(
+            #[inline(always)]
+            move || $body,
+        )
+    };
+}
+pub(super) use widely_vectorised;
+
+#[inline(always)]
+pub(super) fn dispatch_widely<R>(body: impl FnOnce() -> R) -> R {
+    #[cfg(target_arch = "x86_64")]
+    if InstructionSet::best() == InstructionSet::Avx512 {
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+        fn with_avx512<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: the processor has these features.
+        return unsafe { with_avx512(body) };
+    }
+    dispatch(body)
 }
 
 /// The length of the arrays that stand for vectors in portable code.
@@ -139,12 +198,57 @@ pub(super) fn prefetch<T>(address: *const T) {
     }
 }
 
+/// As [`prefetch`], into the second-level cache.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub(super) fn prefetch_far<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as above.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+}
+
 /// As [`prefetch`], for `len` consecutive elements.
 #[inline(always)]
 pub(super) fn prefetch_run<T>(start: *const T, len: usize) {
     let skew = start.addr() % CACHE_LINE;
     for line in 0..(skew + len * size_of::<T>()).div_ceil(CACHE_LINE) {
         prefetch(start.wrapping_byte_add(line * CACHE_LINE));
+    }
+}
+
+/// Copies past the caches, which spares reading the old contents of a destination too large for them.
+///
+/// # Safety
+///
+/// As for [`std::ptr::copy_nonoverlapping`]. [`finish_streaming`] must come before any use of `to`.
+pub(super) unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
+    let head = len.min(to.addr().wrapping_neg() % CACHE_LINE);
+    let lines = if cfg!(target_arch = "x86_64") { (len - head) / CACHE_LINE } else { 0 };
+    let tail = head + lines * CACHE_LINE;
+    // SAFETY: the three parts make up the range, and the middle one is aligned.
+    unsafe {
+        to.copy_from_nonoverlapping(from, head);
+        #[cfg(target_arch = "x86_64")]
+        for line in 0..lines {
+            use std::arch::x86_64::{__m128i, _mm_stream_si128};
+            for quarter in 0..4 {
+                let offset = head + line * CACHE_LINE + quarter * size_of::<__m128i>();
+                let value = from.add(offset).cast::<__m128i>().read_unaligned();
+                _mm_stream_si128(to.add(offset).cast(), value);
+            }
+        }
+        to.add(tail).copy_from_nonoverlapping(from.add(tail), len - tail);
+    }
+}
+
+/// Waits for this thread's streamed stores, which ordinary synchronisation does not order.
+pub(super) fn finish_streaming() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has it.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
     }
 }
 

@@ -29,7 +29,7 @@ struct Blocked<T> {
     grid: [usize; 3],
     /// Whether `a` is copied before use. Rows that are contiguous are read where they lie.
     packs_a: bool,
-    /// Whether only the panels on and above the diagonal are computed.
+    /// Whether only the vectors on and above the diagonal are computed.
     symmetric: bool,
     a_rows: Vec<usize>,
     a_depths: Vec<usize>,
@@ -51,7 +51,7 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, gemm: &Gemm, kernel: Micr
     } else {
         (offsets(STRIP, row_stride), offsets(panels.depth, depth_stride))
     };
-    let symmetric = is_gram(gemm) && n > panels.width && k >= LEAST_SYMMETRIC_DEPTH;
+    let symmetric = is_gram(gemm) && n > kernel.whole_vectors(1) && k >= LEAST_SYMMETRIC_DEPTH;
     let scratch = [if packs_a { STRIP * panels.depth } else { 0 }, panels.len(columns)];
     let work = Work {
         items: grid.iter().product(),
@@ -74,7 +74,7 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, gemm: &Gemm, kernel: Micr
     let mirror = symmetric.then(|| blocked.gemm.clone());
     lowering.push(work, move |job| blocked.run(job));
     if let Some(gemm) = mirror {
-        lower_mirror::<T>(lowering, gemm, panels.width);
+        lower_mirror::<T>(lowering, gemm, kernel.whole_vectors(1));
     }
 }
 
@@ -156,27 +156,45 @@ impl<T: Float> Blocked<T> {
                         unsafe { self.pack_strip(a, strip.len(), depths.len(), packed_a) };
                         a = packed_a.as_mut_ptr();
                     }
-                    for tiles in blocks(strip.len(), if self.symmetric { ROWS } else { STRIP }) {
-                        let first = if self.symmetric { row + tiles.start } else { 0 };
-                        let first = columns.start.max(first - first % self.panels.width);
+                    let multiply = |tiles: Range<usize>, part: Range<usize>| {
                         let product = Product {
                             a,
                             a_rows: &self.a_rows[tiles.clone()],
                             a_depths: &self.a_depths[..depths.len()],
-                            b: packed_b[self.panels.len(first - columns.start)..].as_ptr(),
+                            b: packed_b[self.panels.column(part.start - columns.start)..].as_ptr(),
                             panels: self.panels,
-                            columns: columns.end - first,
-                            c: c.wrapping_add(row * self.gemm.c.leading + first),
+                            columns: part.len(),
+                            c: c.wrapping_add(row * self.gemm.c.leading + part.start),
                             c_rows: &self.c_rows[tiles],
                             accumulate: depths.start > 0,
                         };
                         // SAFETY: the tables match the operands, and this part of `c` is the
                         // item's.
                         unsafe { self.kernel.multiply(&product) };
+                    };
+                    if !self.symmetric {
+                        multiply(0..strip.len(), columns.clone());
+                        continue;
+                    }
+                    for tile in blocks(strip.len(), ROWS) {
+                        for part in self.upper_parts(row + tile.start, &columns) {
+                            multiply(tile.clone(), part);
+                        }
                     }
                 }
             }
         }
+    }
+
+    /// The columns from the vector that holds a row's diagonal: the rest of its panel, and the others.
+    fn upper_parts(
+        &self,
+        row: usize,
+        columns: &Range<usize>,
+    ) -> impl Iterator<Item = Range<usize>> {
+        let first = columns.start.max(row - row % self.kernel.whole_vectors(1));
+        let whole = columns.end.min(first.next_multiple_of(self.panels.width));
+        [first..whole, whole..columns.end].into_iter().filter(|part| !part.is_empty())
     }
 
     /// Copies rows of a transposed `a` so that each tile's elements are together.

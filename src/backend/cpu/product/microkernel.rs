@@ -47,6 +47,11 @@ impl Panels {
         columns.next_multiple_of(self.width) * self.depth
     }
 
+    /// Where a column starts. A product that starts inside a panel must end with it.
+    pub fn column(self, column: usize) -> usize {
+        column / self.width * self.width * self.depth + column % self.width
+    }
+
     /// Packs a matrix. Each axis is given as an extent and a stride in `from`.
     ///
     /// # Safety
@@ -237,7 +242,9 @@ impl<T: Float> Tile<T> {
         // of `b`.
         unsafe {
             for c in self.c {
-                prefetch(c.wrapping_add(column));
+                for line in 0..(N * size_of::<V>()).div_ceil(CACHE_LINE) {
+                    prefetch(c.wrapping_add(column).wrapping_byte_add(line * CACHE_LINE));
+                }
                 prefetch(c.wrapping_add(column + N * V::LANES - 1));
             }
             let zero = V::splat(T::ZERO);

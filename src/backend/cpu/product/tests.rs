@@ -100,9 +100,14 @@ fn deep_products_are_summed_in_parts() {
 
 #[test]
 fn gram_matrices_are_mirrored() {
-    for (n, k, transposed) in
-        [(16, 32, false), (17, 31, true), (17, 32, true), (70, 260, false), (270, 33, true)]
-    {
+    for (n, k, transposed) in [
+        (16, 32, false),
+        (17, 31, true),
+        (17, 32, true),
+        (64, 40, false),
+        (70, 260, false),
+        (270, 33, true),
+    ] {
         let (values, mut case) = (Random(4).integers(2 * n * k), Case::default());
         let (start, leading) = (case.input(DType::F32, &values), if transposed { n } else { k });
         let a = Matrix { start, transposed, leading, batch_strides: vec![n * k] };
@@ -167,14 +172,7 @@ fn check_microkernel<T: Float>(set: InstructionSet) {
 
 #[test]
 fn every_instruction_set_that_this_processor_has() {
-    let sets = [
-        InstructionSet::Baseline,
-        #[cfg(target_arch = "x86_64")]
-        InstructionSet::Avx2,
-        #[cfg(target_arch = "x86_64")]
-        InstructionSet::Avx512,
-    ];
-    for set in sets.into_iter().filter(|&set| set <= InstructionSet::best()) {
+    for &set in InstructionSet::ALL.iter().filter(|&&set| set <= InstructionSet::best()) {
         check_microkernel::<f32>(set);
         check_microkernel::<f64>(set);
     }

@@ -1,6 +1,7 @@
 //! What the interpreter runs: operations on whole tiles.
 
 use super::kernels::Kernel;
+use super::lookahead::Lookahead;
 use super::reductions::FoldKernel;
 use super::tiling::Spread;
 use crate::plan::{Access, Affine, BufferId};
@@ -14,6 +15,7 @@ pub(super) struct Pass {
     /// Whether the ops after the head depend on the column at all.
     pub sweeps: bool,
     pub registers: usize,
+    pub lookaheads: Vec<Lookahead>,
 }
 
 pub(super) struct Op {
@@ -51,6 +53,8 @@ pub(super) enum Action {
     /// Repeats the operand to fill this op's spread.
     Expand,
     Map(Kernel),
+    /// A select whose condition is the same along each row.
+    Choose,
     /// The operands are positions and indices. Where they do not vary along rows and the result
     /// does, each pair names a whole contiguous row.
     Gather {
@@ -69,6 +73,14 @@ pub(super) enum Action {
     /// Reduces each group's rows into running totals.
     Accumulate(FoldKernel, Totals),
     Store(Access),
+    /// Stores whole rows, this many elements apart, without reading them into the cache.
+    Stream(Access, isize),
+    /// Stores the second operand in each row whose first is `when`, and leaves the other rows be.
+    Patch {
+        access: Access,
+        pitch: isize,
+        when: bool,
+    },
     /// Stores a row value, in the first block of columns only.
     StoreOnce(Access),
 }

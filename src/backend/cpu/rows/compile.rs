@@ -6,7 +6,7 @@ use super::code::{Action, Op, Pass, Place, Totals};
 use super::kernels::{self, Kernel};
 use super::stages::{Role, Stage, stages};
 use super::tiling::{Spread, Tiling, WIDE};
-use super::{placement, reductions};
+use super::{lookahead, placement, reductions};
 use crate::array::{Convert, DType, Scalar, with_element};
 use crate::backend::cpu::schedule::Lowering;
 use crate::plan::{Access, Affine, Instruction, Level, RowProgram, Sink, ValueId};
@@ -41,10 +41,11 @@ pub(super) fn compile(
         let sweeps = !reductions.is_empty()
             || !body.is_empty()
             || program.sinks.iter().any(|sink| !matches!(sink, Sink::Row(..)));
-        let mut pass = Pass { ops: emitter.ops, head, sweeps, registers: kept };
+        let mut pass = Pass { ops: emitter.ops, head, sweeps, registers: kept, ..Pass::default() };
         placement::place(&mut pass, tiling, lowering);
         passes.push(pass);
     }
+    lookahead::plan(&mut passes, tiling, lowering);
     passes
 }
 
@@ -128,6 +129,10 @@ impl Emitter<'_> {
             Instruction::Compare(op, a, b) => {
                 self.map(kernels::compare(op, self.dtype(a)), &[a, b], dtype)
             }
+            Instruction::Select(condition, a, b) if self.chooses_rows(condition, [a, b]) => {
+                let operands = [condition, a, b].map(|value| self.known[value.0]);
+                self.push(Action::Choose, &operands, dtype.size(), self.union(&operands))
+            }
             Instruction::Select(condition, a, b) => {
                 self.map(kernels::select(dtype), &[condition, a, b], dtype)
             }
@@ -181,10 +186,19 @@ impl Emitter<'_> {
         self.push(action, &operands, self.stored(table).size(), spread)
     }
 
+    fn union(&self, ops: &[usize]) -> Spread {
+        ops.iter().fold(Spread::default(), |all, &op| all.union(self.ops[op].spread))
+    }
+
+    /// Whether a select takes long rows whole, from one side or the other.
+    fn chooses_rows(&self, condition: ValueId, sides: [ValueId; 2]) -> bool {
+        let varies = |value: ValueId| self.ops[self.known[value.0]].spread.columns;
+        self.tiling.columns.len >= WIDE && !varies(condition) && sides.into_iter().any(varies)
+    }
+
     fn map(&mut self, kernel: Kernel, values: &[ValueId], dtype: DType) -> usize {
         let mut operands: Vec<usize> = values.iter().map(|value| self.known[value.0]).collect();
-        let spread =
-            operands.iter().fold(Spread::default(), |all, &op| all.union(self.ops[op].spread));
+        let spread = self.union(&operands);
         for (position, operand) in operands.iter_mut().enumerate() {
             let own = self.ops[*operand].spread;
             let is_condition = values.len() == 3 && position == 0;

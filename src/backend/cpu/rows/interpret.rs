@@ -5,10 +5,11 @@ use std::{ptr, slice};
 
 use super::code::{Action, Op, Pass, Place, Totals};
 use super::kernels::{Kernel, Run};
+use super::lookahead::Lookahead;
 use super::reductions::{Direction, Fold, FoldKernel};
 use super::tiling::{Spread, Tile, Tiling};
-use crate::backend::cpu::memory::Memory;
-use crate::backend::cpu::simd::vectorised;
+use crate::backend::cpu::memory::{CACHE_LINE, Memory};
+use crate::backend::cpu::simd::{self, vectorised};
 use crate::backend::cpu::strided::{self, Axes, Axis, by_size};
 use crate::plan::{Access, Affine, Fault};
 
@@ -27,6 +28,16 @@ impl View {
         self.start.wrapping_offset(row as isize * self.pitch * self.size as isize)
     }
 
+    /// # Safety
+    ///
+    /// Both views must have this row, and `to` must have `width` elements in it.
+    unsafe fn copy_row(&self, row: usize, to: &Self, width: usize) {
+        let mut axes = Axes::new();
+        axes.push_outer(Axis::new(width, usize::from(self.spread.columns), 1));
+        // SAFETY: the caller vouches for the rows.
+        unsafe { strided::copy_elements(self.size, self.row(row), to.row(row), &mut axes) };
+    }
+
     /// Elements between rows and between columns.
     fn strides(&self) -> [isize; 2] {
         [self.pitch, isize::from(self.spread.columns)]
@@ -42,6 +53,8 @@ pub(super) struct Interpreter<'a> {
     /// For the current rows: `[slot, row, block of columns]`, with a word for each element.
     pub partials: *mut u64,
     views: Vec<View>,
+    /// For each lookahead, the next line to fetch and how many to fetch before each op.
+    fetches: Vec<(*const u8, usize)>,
     tile: Tile,
     groups: usize,
     /// In each group.
@@ -67,6 +80,7 @@ impl<'a> Interpreter<'a> {
             register_bytes,
             partials: ptr::null_mut(),
             views: Vec::new(),
+            fetches: Vec::new(),
             tile: tiling.tile(),
             groups: 1,
             rows: 1,
@@ -98,11 +112,33 @@ impl<'a> Interpreter<'a> {
             self.width = self.tiling.columns.place(block, &mut self.tile);
             // The head's values are kept from the first block.
             self.views.truncate(pass.head);
-            for op in &pass.ops[self.views.len()..] {
+            let ops = &pass.ops[self.views.len()..];
+            self.aim(pass, ops.len());
+            for op in ops {
+                self.fetch();
                 let view = self.locate(op);
                 // SAFETY: the caller vouches for the pass, whose ops are run in order.
                 unsafe { self.execute(op, view) };
                 self.views.push(view);
+            }
+        }
+    }
+
+    /// Finds what to fetch during this tile, in `parts` equal parts.
+    fn aim(&mut self, pass: &Pass, parts: usize) {
+        self.fetches.clear();
+        for Lookahead { access, size, distance } in &pass.lookaheads {
+            let lines = (self.groups * self.rows * self.width * size).div_ceil(CACHE_LINE);
+            let next = self.address(access, *size).wrapping_add(*distance);
+            self.fetches.push((next, lines.div_ceil(parts)));
+        }
+    }
+
+    fn fetch(&mut self) {
+        for (next, lines) in &mut self.fetches {
+            for _ in 0..*lines {
+                simd::prefetch_far(*next);
+                *next = next.wrapping_add(CACHE_LINE);
             }
         }
     }
@@ -185,6 +221,26 @@ impl<'a> Interpreter<'a> {
                         self.address(access, op.size),
                         &mut axes,
                     );
+                }
+                Action::Stream(access, pitch) => {
+                    let (from, start) = (operand(0), self.address(access, op.size));
+                    let to = View { start, pitch: *pitch, ..result };
+                    let dense = [from.pitch, to.pitch] == [width as isize; 2];
+                    let (rows, len) = if dense { (1, height * width) } else { (height, width) };
+                    (0..rows)
+                        .for_each(|row| simd::stream(from.row(row), to.row(row), len * op.size));
+                }
+                Action::Patch { access, pitch, when } => {
+                    let to = View { start: self.address(access, op.size), pitch: *pitch, ..result };
+                    for row in (0..height).filter(|&row| (*operand(0).row(row) != 0) == *when) {
+                        operand(1).copy_row(row, &to, width);
+                    }
+                }
+                Action::Choose => {
+                    for row in 0..height {
+                        let side = if *operand(0).row(row) != 0 { 1 } else { 2 };
+                        operand(side).copy_row(row, &result, width);
+                    }
                 }
                 Action::Expand => {
                     let [pitch, step] = operand(0).strides();

@@ -6,7 +6,7 @@ use half::{bf16, f16};
 
 use crate::array::DType;
 use crate::backend::cpu::math;
-use crate::backend::cpu::simd::{has_fma, vectorised};
+use crate::backend::cpu::simd::{has_fma, vectorised, widely_vectorised};
 use crate::primitive::{Binary, Compare, Unary};
 
 /// Consecutive elements for a kernel to compute.
@@ -52,12 +52,19 @@ impl Run {
         vectorised!(map(result, a, function));
     }
 
+    #[inline(always)]
+    unsafe fn map_costly(&self, function: impl Fn(f32) -> f32) {
+        // SAFETY: the caller vouches for the run.
+        let (result, a) = unsafe { (self.result(), self.operand(0)) };
+        widely_vectorised!(map(result, a, function));
+    }
+
     /// Maps with `near`, and then redoes with `far` any angle that was too large for it.
     #[inline(always)]
     unsafe fn map_angles(&self, (near, far): (impl Fn(f32) -> f32, impl Fn(f32) -> f32)) {
         // SAFETY: the caller vouches for the run.
         let (result, angles) = unsafe {
-            self.map(near);
+            self.map_costly(near);
             (self.result::<f32>(), self.operand::<f32>(0))
         };
         let is_far = |angle: &f32| angle.abs() > math::LARGEST_ANGLE;
@@ -161,7 +168,7 @@ pub(super) fn unary(op: Unary, dtype: DType) -> Kernel {
     macro_rules! elementary {
         ($single:ident, $double:expr) => {
             match dtype {
-                DType::F32 if has_fma() => kernel!(map, math::$single::<true>),
+                DType::F32 if has_fma() => kernel!(map_costly, math::$single::<true>),
                 DType::F32 => kernel!(each, math::$single::<false>),
                 _ => kernel!(each, $double),
             }

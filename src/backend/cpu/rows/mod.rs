@@ -9,6 +9,7 @@ mod code;
 mod compile;
 mod interpret;
 mod kernels;
+mod lookahead;
 mod placement;
 mod reductions;
 mod simple;
@@ -28,6 +29,7 @@ use tiling::Tiling;
 use super::memory::{CACHE_LINE, carve, carved_bytes};
 use super::pool::{Job, Work, block, coordinates};
 use super::schedule::Lowering;
+use super::simd;
 use crate::array::DType;
 use crate::plan::{Region, RowProgram, Sink};
 
@@ -177,5 +179,6 @@ impl Code {
             }
             item += taken;
         }
+        simd::finish_streaming();
     }
 }

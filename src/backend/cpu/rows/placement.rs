@@ -5,9 +5,14 @@ use super::tiling::Tiling;
 use crate::backend::cpu::schedule::Lowering;
 use crate::plan::{BufferId, Home};
 
+/// A buffer this large will have left the caches by the time that it is read.
+pub(super) const STREAMED_BYTES: usize = 32 << 20;
+
 pub(super) fn place(pass: &mut Pass, tiling: &Tiling, lowering: &Lowering) {
     let overlap = |a, b| overlap(lowering, a, b);
     copy_before_overwriting(&mut pass.ops, overlap);
+    patch_in_place(pass, tiling, lowering);
+    stream_large_stores(&mut pass.ops, tiling, lowering);
     compute_in_destinations(pass, tiling, overlap);
     allocate_registers(pass);
 }
@@ -48,6 +53,69 @@ fn copy_before_overwriting(ops: &mut [Op], overlap: impl Fn(BufferId, BufferId) 
             && stores.iter().any(|&(buffer, _)| overlap(buffer, access.buffer))
         {
             (op.action, op.place) = (Action::Load(access.clone()), Place::Register(0));
+        }
+    }
+}
+
+/// Turns `x = select(row condition, x, constant)` into a store of just the rows that change. That is
+/// how a clipped sum drops an example, and usually it drops none.
+fn patch_in_place(pass: &mut Pass, tiling: &Tiling, lowering: &Lowering) {
+    let ops = &mut pass.ops;
+    for store in 0..ops.len() {
+        let Action::Store(access) = &ops[store].action else { continue };
+        let (select, size) = (ops[store].operands[0], ops[store].size);
+        let (Action::Choose, &[condition, a, b]) = (&ops[select].action, &ops[select].operands[..])
+        else {
+            continue;
+        };
+        let is_destination = |op: usize| {
+            matches!(&ops[op].place, Place::Memory(old, _) if old.position == access.position
+                && starts_together(lowering, old.buffer, access.buffer))
+                && ops[op].size == size
+        };
+        let is_constant = |op: usize| matches!(ops[op].place, Place::Constant(_));
+        let (value, when) = match () {
+            () if is_destination(a) && is_constant(b) => (b, false),
+            () if is_destination(b) && is_constant(a) => (a, true),
+            () => continue,
+        };
+        if let Some(pitch) = tiling.pitch_in_place(&access.position.strides) {
+            ops[store].action = Action::Patch { access: access.clone(), pitch, when };
+            ops[store].operands = vec![condition, value];
+            drop_if_unused(ops, select);
+        }
+    }
+}
+
+pub(super) fn starts_together(lowering: &Lowering, a: BufferId, b: BufferId) -> bool {
+    match (&lowering.buffer(a).home, &lowering.buffer(b).home) {
+        (Home::Arena(a), Home::Arena(b)) => a == b,
+        _ => a == b,
+    }
+}
+
+/// Leaves a value that costs nothing in its place, so that no index changes.
+fn drop_if_unused(ops: &mut [Op], index: usize) {
+    let is_used = ops.iter().any(|op| op.operands.contains(&index));
+    let op = &mut ops[index];
+    if !is_used && matches!(op.place, Place::Register(_)) {
+        (op.action, op.place, op.operands) = (Action::Present, Place::Constant(0), Vec::new());
+    }
+}
+
+fn stream_large_stores(ops: &mut [Op], tiling: &Tiling, lowering: &Lowering) {
+    for store in 0..ops.len() {
+        let Action::Store(access) = &ops[store].action else { continue };
+        let is_read = |op: &Op| match &op.place {
+            Place::Memory(read, _) => overlap(lowering, read.buffer, access.buffer),
+            _ => false,
+        };
+        if lowering.buffer(access.buffer).bytes() >= STREAMED_BYTES
+            && ops[ops[store].operands[0]].spread == tiling.full()
+            && !ops.iter().any(is_read)
+            && let Some(pitch) = tiling.pitch_in_place(&access.position.strides)
+        {
+            ops[store].action = Action::Stream(access.clone(), pitch);
         }
     }
 }

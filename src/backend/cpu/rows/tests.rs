@@ -1,10 +1,14 @@
 use std::collections::HashMap;
 
+use super::Strided;
+use super::placement::STREAMED_BYTES;
 use super::stages::KEPT_TILES;
 use super::tiling::{TILE, WIDE};
 use crate::array::{DType, Scalar};
 use crate::backend::cpu::testing::{Case, Random, assert_holds};
-use crate::plan::{Access, Affine, Instruction, Level, RowProgram, Sink, Step, Value, ValueId};
+use crate::plan::{
+    Access, Affine, Home, Instruction, Level, Region, RowProgram, Sink, Step, Value, ValueId,
+};
 use crate::primitive::{Binary, Compare, Reduction, Unary};
 
 const DTYPES: [DType; 8] = [
@@ -260,6 +264,46 @@ fn elementwise_programs_of_every_layout() {
             builder.store_elements(dtype, value);
         }
         builder.check();
+    }
+}
+
+/// Copies an input into a buffer of `len`, replaces some of its rows there, and copies it out.
+fn check_rows_replaced_in_place(shape: [usize; 2], len: usize, keeps: bool) {
+    let mut builder = Builder::new(0, [&[], &[], &shape]);
+    let (points, dense) =
+        (shape[0] * shape[1], |start| Access::from(Strided::dense(start, &shape)));
+    let (data, flags) = (builder.random.integers(points), builder.random.integers(shape[0]));
+    let by_row = Affine { offset: 0, strides: vec![1, 0] };
+    let flag = builder.load_from(DType::Bool, Level::Element, by_row, &flags);
+    let input = builder.case.input(DType::F32, &data);
+    let output = builder.case.output(DType::F32, points);
+    // An odd offset leaves the rows off their cache lines.
+    let [old, new] = [(); 2]
+        .map(|()| Region { offset: 3, ..builder.case.buffer(DType::F32, len, Home::Arena(0)) });
+    let values = data.iter().map(|&x| Scalar::Float(x)).collect();
+    let x = builder.push(Instruction::Load(dense(old)), DType::F32, Level::Element, values);
+    let nine = builder.apply(Instruction::Constant(Scalar::Float(9.0)));
+    let (a, b) = if keeps { (x, nine) } else { (nine, x) };
+    let chosen = builder.apply(Instruction::Select(flag, a, b));
+    builder.program.sinks.push(Sink::Element(dense(new), chosen));
+
+    let copy = |from, to| {
+        let instruction = Instruction::Load(dense(from));
+        let values = vec![Value { instruction, dtype: DType::F32, level: Level::Element }];
+        let sinks = vec![Sink::Element(dense(to), ValueId(0))];
+        Step::Rows(RowProgram { values, sinks, ..builder.program.clone() })
+    };
+    let steps = vec![copy(input, old), Step::Rows(builder.program.clone()), copy(new, output)];
+    builder.case.steps = steps;
+    let wanted: Vec<_> = builder.values[chosen.0].iter().map(|value| value.to_f64()).collect();
+    assert_holds(&builder.case.run()[0], &wanted, &builder.program);
+}
+
+#[test]
+fn rows_are_replaced_in_place_and_large_buffers_are_streamed() {
+    for shape in [[40, WIDE - 1], [70, WIDE + 1], [9, TILE + 5]] {
+        check_rows_replaced_in_place(shape, shape[0] * shape[1] + 3, true);
+        check_rows_replaced_in_place(shape, STREAMED_BYTES / 4, false);
     }
 }
 

@@ -68,6 +68,11 @@ impl Split {
         Self { axes, extents: extents.to_vec(), block, len, count }
     }
 
+    /// The points in all the blocks.
+    pub fn points(&self) -> usize {
+        self.extents.iter().product()
+    }
+
     /// Moves the tile to a block, and returns the number of points in it.
     pub fn place(&self, mut index: usize, tile: &mut Tile) -> usize {
         let mut len = 1;
