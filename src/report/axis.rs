@@ -68,7 +68,12 @@ impl Axis {
         let last = (self.high / self.step + 1e-6).floor() as i64;
         (first..=last).map(move |tick| {
             let value = self.unscaled(tick as f64 * self.step);
-            (self.position(value), short(value))
+            let label = match value.abs().round() {
+                1e4..1e6 => short(value / 1e3) + "k",
+                1e6..1e9 => short(value / 1e6) + "M",
+                _ => short(value),
+            };
+            (self.position(value), label)
         })
     }
 }
@@ -85,6 +90,7 @@ mod tests {
     fn ticks_are_round() {
         assert_eq!(labels(&[0.1, 0.93]), ["0", "0.2", "0.4", "0.6", "0.8", "1"]);
         assert_eq!(labels(&[0.0, 0.002, 30.0]), ["0.001", "0.01", "0.1", "1", "10"]);
+        assert_eq!(labels(&[1e5, 1e6]), ["0", "200k", "400k", "600k", "800k", "1M"]);
         assert_eq!(labels(&[-3.0, 4.0]), ["−4", "−2", "0", "2", "4"]);
     }
 

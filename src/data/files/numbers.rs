@@ -59,8 +59,15 @@ impl Numbers {
 }
 
 fn input_shape(column: &Column, slot: &Slot) -> Result<Vec<usize>> {
-    shapes::fit(&column.shape, &slot.shape).ok_or_else(|| {
-        let (title, shape, name) = (column.title(), &column.shape, quoted(&slot.name));
+    let (title, shape, name) = (column.title(), &column.shape, quoted(&slot.name));
+    let long_axes = |shape: &[usize]| shape.iter().filter(|&&extent| extent > 1).count();
+    let fitted = shapes::fit(shape, &slot.shape);
+    if fitted.as_ref().is_some_and(|fitted| long_axes(fitted) < long_axes(shape)) {
+        tracing::warn!(
+            "{title}: flattened each {shape:?}, last axis fastest, for the input {name}"
+        );
+    }
+    fitted.ok_or_else(|| {
         let wanted = shapes::pattern(&slot.shape);
         let error = error!(
             Shape,

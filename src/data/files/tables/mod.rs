@@ -85,7 +85,7 @@ pub(super) fn text<'a>(stream: Stream<'a>, purpose: &Purpose<'_>) -> Result<Box<
     if is_json {
         return Ok(Box::new(json::JsonLines::open(stream)?));
     }
-    if first.contains('\0') {
+    if first.contains(|letter| matches!(letter, '\0'..='\x08')) {
         let error = error!(Format, "{} is not in a known format", stream.path.display());
         return Err(error.help("use safetensors, .npz, .npy, IDX, CSV, TSV, JSON Lines or Parquet"));
     }

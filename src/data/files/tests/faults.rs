@@ -68,7 +68,7 @@ fn another_kind_of_file_is_named() {
         ("a.npy", b"a,b,label\n1,2,0\n", "does not begin as .npy files do"),
         ("a.json", b"[{\"x\": 1}]", "one whole object on each line"),
         ("a.jsonl", b"{\"x\": 1, \"x\": 2}", "`x` is there twice"),
-        ("a.bin", b"\x01\x02\x03\x04\0\0\0\0\x05", "not in a known format"),
+        ("a.bin", b"\x08\x0e:\xb4\xf6\x01\n/", "not in a known format"),
         ("a.csv", b"\xff\xfea\0\n\x001", "truncated"),
         ("a.csv", b"\xc3\xa9,b,label\n1,2,0\n\xe9", "line 3: the line is not UTF-8"),
     ];
