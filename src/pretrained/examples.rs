@@ -202,3 +202,18 @@ fn scratch_failure(cause: io::Error) -> Error {
     error!(Io, "cannot keep the tokens in a temporary file in {}: {cause}", folder.display())
         .help("set TMPDIR to a folder with room for 4 bytes a token")
 }
+
+#[cfg(test)]
+mod tests {
+    use super::padded;
+
+    #[test]
+    fn lengths_are_few_and_waste_little() {
+        let mut lengths: Vec<_> = (0..=1024).map(padded).collect();
+        assert!((1..=1024).all(|length| lengths[length] >= length));
+        assert!((64..=1024).all(|length| 5 * (lengths[length] - length) < lengths[length]));
+        lengths.dedup();
+        assert_eq!(lengths[..11], [8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160]);
+        assert_eq!(lengths.len(), 22);
+    }
+}

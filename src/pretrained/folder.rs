@@ -11,7 +11,7 @@ pub(super) const ADAPTER_CONFIG: &str = "adapter_config.json";
 
 pub(super) enum Folder {
     Local(PathBuf),
-    Hub(Snapshot),
+    Hub(Box<Snapshot>),
 }
 
 impl Folder {
@@ -30,7 +30,7 @@ impl Folder {
                 .help("check the path; a model on the hub is named `owner/name[@revision]`"));
         };
         let snapshot = hub.snapshot(repository, &[CONFIG, ADAPTER_CONFIG]);
-        snapshot.map(Self::Hub).map_err(|error| {
+        snapshot.map(Box::new).map(Self::Hub).map_err(|error| {
             error.detail(format_args!("there is no local file or folder {shown} either"))
         })
     }
@@ -67,6 +67,8 @@ impl Folder {
                 error!(Io, "the cached copy of {self} has no {what}")
                     .help("run once with the network, and without HF_HUB_OFFLINE, to download it")
             }
+            Self::Local(_) if what == CONFIG => error!(Io, "the folder {self} has no {CONFIG}")
+                .help("give a folder that `save_pretrained` wrote, an .onnx file, or a hub name"),
             _ => error!(Io, "{self} has no {what}"),
         }
     }

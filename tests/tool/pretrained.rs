@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use pergrad::data::save_safetensors;
 use pergrad::ndarray::Array2;
 use pergrad::optim::{Adam, Optimizer};
 use pergrad::pretrained::{Checkpoint, Model};
@@ -256,6 +257,19 @@ fn training_an_adapter_lowers_the_loss_and_spares_the_base() -> Result<()> {
     let first = case.column::<f32>("loss").iter().sum::<f32>();
     assert!((losses[0] / first - 1.0).abs() < 1e-5 && losses[19] < 0.6 * first, "{losses:?}");
     assert_eq!(store.get(table)?, before);
+
+    // The parameters have the adapter's own names, so saving them makes an adapter again.
+    let copy = case.copy();
+    let saved = model.parameters().iter().map(|&it| Ok((store.name(it)?, store.get(it)?)));
+    let saved = saved.collect::<Result<Vec<_>>>()?;
+    let arrays = saved.iter().map(|(name, array)| (*name, array));
+    save_safetensors(copy.path().join("adapter_model.safetensors"), arrays, &[])?;
+    let mut resumed = Store::new(Device::Cpu)?;
+    let reloaded = Model::load(&mut resumed, copy.path())?;
+    let mut evaluate = Program::new(|_, [ids, mask, next]| [loss(&reloaded, &[ids, mask, next])]);
+    let ([actual], [expected]) =
+        (evaluate.run(&mut resumed, &batch)?, step.run(&mut store, &batch)?);
+    assert_eq!(difference(&actual, &expected, 1e-6), None);
     Ok(())
 }
 

@@ -6,7 +6,6 @@ use std::fmt;
 
 pub(super) use files::TokenizerFiles;
 use rayon::prelude::*;
-use tokenizers::Encoding;
 
 use crate::array::Array;
 use crate::error::{Error, Result, error};
@@ -26,7 +25,7 @@ impl Tokenizer {
     /// The token ids of a text.
     pub fn encode(&self, text: &str) -> Result<Vec<i64>> {
         let encoding = self.pipeline.encode_fast(text, true).map_err(cannot_tokenize)?;
-        Ok(ids(&encoding).collect())
+        Ok(encoding.get_ids().iter().map(|&id| id.into()).collect())
     }
 
     /// The two inputs of [`Model::forward`](super::Model::forward), `[texts, positions]` each: ids
@@ -91,10 +90,6 @@ pub(super) struct Tokens {
     /// How many of the ids come before the completion.
     pub prompt_tokens: usize,
     pub was_cut: bool,
-}
-
-fn ids(encoding: &Encoding) -> impl Iterator<Item = i64> {
-    encoding.get_ids().iter().map(|&id| id.into())
 }
 
 fn cannot_tokenize(cause: tokenizers::Error) -> Error {
