@@ -4,25 +4,29 @@
 
 Both get the same texts, all of one length, and the same f32 weights, and their norms must agree.
 PyTorch runs a loop over examples, and `vmap(grad)` at each batch size; the fastest counts. Its time
-is that of the gradients alone, after a warm-up. pergrad's is that of the whole process, which also
-loads the model, tokenises, compiles and writes its output. Time on idle cores. Needs Linux.
+is that of the gradients alone, after a warm-up, with the allocator tuned for speed. pergrad's
+is that of the whole process, which also loads the model, tokenises, compiles and writes its output.
+Time on idle cores. Needs Linux.
 """
 
 import argparse
 import json
 import os
 import random
-import resource
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
+# Keep freed memory and use huge pages, or page faults dominate PyTorch's times.
+ALLOCATOR = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736"
 TOLERANCE = 1e-3
 WORDS = "the a ferry soup piano captain lemon rain left played cold warm at with and before".split()
 
@@ -34,10 +38,19 @@ class Timing:
     norms: list[float]
 
 
-def make_texts(tokenizer: Any, count: int, tokens: int) -> list[str]:
+def in_own_process(function: Callable[..., Any], *arguments: object) -> Any:
+    """A new process reads the allocator's settings, and its memory is not counted as pergrad's."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def make_texts(arguments: argparse.Namespace) -> list[str]:
+    from transformers import AutoTokenizer
+
+    tokenizer, tokens = AutoTokenizer.from_pretrained(arguments.model), arguments.tokens
     generator = random.Random(0)
     texts: list[str] = []
-    while len(texts) < count:
+    while len(texts) < arguments.examples:
         words = " ".join(generator.choices(WORDS, k=tokens))
         text = tokenizer.decode(tokenizer(words)["input_ids"][:tokens], skip_special_tokens=True)
         if len(tokenizer(text)["input_ids"]) == tokens:
@@ -99,8 +112,11 @@ def time_pergrad(arguments: argparse.Namespace, texts: list[str]) -> tuple[Timin
         command = [arguments.pergrad, "extract", arguments.model, data, "-o", out]
         command += ["--device", "cpu", "--memory", arguments.memory]
         start = time.perf_counter()
-        subprocess.run([*command, "--threads", str(arguments.threads)], check=True)
-        wall, usage = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_CHILDREN)
+        child = subprocess.Popen([*command, "--threads", str(arguments.threads)])
+        _, status, usage = os.wait4(child.pid, 0)
+        wall = time.perf_counter() - start
+        if status != 0:
+            sys.exit("pergrad failed")
         norms = load_file(out)["norm"].tolist()
     return Timing(wall, usage.ru_utime + usage.ru_stime, norms), usage.ru_maxrss * 1024
 
@@ -116,16 +132,13 @@ def main() -> None:
     parser.add_argument("--pergrad", default=Path(__file__).parents[1] / "target/release/pergrad")
     arguments = parser.parse_args()
 
-    from huggingface_hub import snapshot_download
-    from transformers import AutoTokenizer
-
-    if not Path(arguments.model).is_dir():
-        subprocess.run([arguments.pergrad, "inspect", arguments.model], check=True, capture_output=True)
-        arguments.model = snapshot_download(arguments.model, local_files_only=True)
-    tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-    texts = make_texts(tokenizer, arguments.examples, arguments.tokens)
+    # Any download happens here, and nothing that is timed waits for the network.
+    subprocess.run([arguments.pergrad, "inspect", arguments.model], check=True, capture_output=True)
+    os.environ["HF_HUB_OFFLINE"] = "1"
+    texts = in_own_process(make_texts, arguments)
     ours, peak = time_pergrad(arguments, texts)
-    peers = time_pytorch(arguments, texts)
+    os.environ.setdefault("GLIBC_TUNABLES", ALLOCATOR)
+    peers = in_own_process(time_pytorch, arguments, texts)
 
     print(f"{'':20} {'examples/s':>10} {'CPU s':>8} {'worst error':>12}")
     errors = []
