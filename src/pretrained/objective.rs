@@ -3,6 +3,7 @@
 use serde_json::Value;
 
 use super::{Checkpoint, Model};
+use crate::array::DType;
 use crate::error::{Result, ensure, error};
 use crate::graph::Tensor;
 use crate::ops::IGNORED_LABEL;
@@ -57,16 +58,16 @@ impl Model {
                 Ok(self.forward(ids, None).cross_entropy(next).sum())
             }
             (objective, &[ids, mask, target]) if objective != Objective::NextToken => {
-                let logits = self.forward(ids, Some(mask)).widen();
+                let logits = self.forward(ids, Some(mask));
+                // A confident model's gradient is `p - 1` for a `p` near 1, which `f32` would ruin.
+                let (dtype, logits) = (logits.dtype().widened(), logits.cast(DType::F64));
                 let loss = match objective {
-                    Objective::MultiLabel => {
-                        logits.binary_cross_entropy_with_logits(target.cast(logits.dtype()))
-                    }
-                    Objective::Regression => logits.squared_error(target.cast(logits.dtype())),
+                    Objective::MultiLabel => logits.binary_cross_entropy_with_logits(target),
+                    Objective::Regression => logits.squared_error(target),
                     Objective::SingleLabel | Objective::NextToken => logits.cross_entropy(target),
                 };
                 // An empty text is all padding, and counts for nothing.
-                Ok(mask.at(1, 0).squeeze(0).select(loss.mean(), 0.0))
+                Ok(mask.at(1, 0).squeeze(0).select(loss.mean(), 0.0).cast(dtype))
             }
             _ => Err(error!(
                 InvalidArgument,

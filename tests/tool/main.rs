@@ -10,6 +10,7 @@ mod extract_jobs;
 mod onnx;
 mod pretrained;
 mod pretrained_errors;
+mod pretrained_texts;
 mod report;
 mod score;
 mod scratch;

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use crate::common::{assert_fails, random};
 use crate::pretrained::{Copied, folder, read_json};
 
-fn with_weights(model: &str, change: impl FnOnce(&mut BTreeMap<String, Array>)) -> Copied {
+pub fn with_weights(model: &str, change: impl FnOnce(&mut BTreeMap<String, Array>)) -> Copied {
     let copy = Copied::of(model);
     let file = if model.ends_with("_lora") { "adapter_model" } else { "model" };
     let path = copy.path().join(file).with_extension("safetensors");
