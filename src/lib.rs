@@ -74,4 +74,5 @@ pub use {half, ndarray};
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/per-example.md")]
+#[cfg_attr(feature = "pretrained", doc = include_str!("../docs/pretrained.md"))]
 struct Manual;
