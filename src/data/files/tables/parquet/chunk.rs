@@ -24,6 +24,8 @@ const BATCH_ROWS: usize = 128;
 pub(super) struct Chunk {
     column: ColumnDescPtr,
     reader: ColumnReader,
+    /// Once the reader has failed it is not asked again, as it would go on from the next page.
+    failure: Option<String>,
     /// The rows that `batch` holds.
     rows: Range<u64>,
     batch: Batch,
@@ -68,13 +70,22 @@ impl Chunk {
             Ok(get_column_reader(column.clone(), Box::new(CheckedPages { pages, values_left })))
         });
         let reader = reader.map_err(|cause| damaged(&cause))?;
-        Ok(Self { column, reader, rows: 0..0, batch: Batch::default(), row: 0, value: 0 })
+        Ok(Self {
+            column,
+            reader,
+            failure: None,
+            rows: 0..0,
+            batch: Batch::default(),
+            row: 0,
+            value: 0,
+        })
     }
 
     /// Moves forward to a row of the group.
     pub fn seek(&mut self, row: u64) -> Result<(), Fault> {
         while row >= self.rows.end {
-            let read = guarded(|| self.read()).map_err(|cause| damaged(&cause))?;
+            let read = self.failure.take().map_or_else(|| guarded(|| self.read()), Err);
+            let read = read.map_err(|cause| damaged(self.failure.insert(cause)))?;
             if read == 0 {
                 return Err(damaged("it ends before this row"));
             }
