@@ -224,7 +224,8 @@ impl<'a> Reference<'a> {
             // What the derivative along a random direction usually is, in case this one is near zero.
             let usual = norm(gradient.into_iter()) * entry;
             let scale = usual.max(analytic.abs()).max(numeric.abs());
-            finding.note((analytic - numeric).abs() - noise, scale, format_args!("`{name}`"));
+            let scale = scale + noise / DIFFERENCES_TOLERANCE;
+            finding.note((analytic - numeric).abs(), scale, format_args!("`{name}`"));
         }
         Ok(finding)
     }

@@ -17,6 +17,8 @@ pub(crate) struct Pending {
     destination: PathBuf,
     folder: PathBuf,
     lock: File,
+    /// Whether a job that did not finish had left the folder.
+    pub was_abandoned: bool,
 }
 
 impl Pending {
@@ -34,8 +36,9 @@ impl Pending {
         let mut folder = destination.clone().into_os_string();
         folder.push(".partial");
         let (name, folder) = (path.to_owned(), PathBuf::from(folder));
+        let was_abandoned = folder.exists();
         match lock(&folder) {
-            Ok(lock) => Ok(Self { name, destination, folder, lock }),
+            Ok(lock) => Ok(Self { name, destination, folder, lock, was_abandoned }),
             Err(TryLockError::WouldBlock) => {
                 Err(error!(Io, "another job is writing {}", path.display())
                     .help("wait for it, or give this one another -o; each shard needs its own"))

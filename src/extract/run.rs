@@ -17,9 +17,10 @@ use super::sweep::Loaded;
 use super::{Job, Output, Request};
 use crate::array::{Array, ArrayFile};
 use crate::data::Examples;
-use crate::error::{ErrorKind, Result, error};
+use crate::error::{Error, ErrorKind, Result, error};
 use crate::runtime::Store;
 
+const FIRST_SAVE: Duration = Duration::from_millis(100);
 /// Progress is saved after this long, or else so seldom that saving takes a twentieth of the time.
 const SAVE_INTERVAL: Duration = Duration::from_millis(500);
 const WORK_FOR_EACH_SAVE: u32 = 20;
@@ -70,7 +71,11 @@ impl Job {
         settings.add_request(request, examples.len());
 
         if request.resume && pending.reopen().is_none() && pending.name().exists() {
-            return already_finished(pending.name(), &settings);
+            match already_finished(pending.name(), &settings) {
+                // The job to resume was to replace this file, and was killed before it saved anything.
+                Err(_) if pending.was_abandoned => {}
+                outcome => return outcome,
+            }
         }
         let range = request.shard.map_or(0..examples.len(), |shard| shard.range(examples.len()));
         let (objective, examples, pending) = (&objective, &*examples, &pending);
@@ -125,19 +130,21 @@ impl Extraction<'_> {
         tracing::info!(batch_sizes = ?batches.sizes);
 
         let resumed = batches.before(progress.batches_done).len();
-        let outcome = self.fill(store, &batches, &totals, &mut progress, &mut writer);
-        outcome.and_then(|()| self.finish(store, &batches, &totals, &progress, writer)).map_err(
-            |error| {
-                match error.kind() {
-                    // Mending the data will rule out resuming.
-                    ErrorKind::OutOfRange => pending.discard(),
-                    ErrorKind::Io => return error.help("once that is mended, --resume carries on"),
-                    _ => {}
-                }
-                error
-            },
-        )?;
+        self.fill(store, &batches, &totals, &mut progress, &mut writer)
+            .and_then(|()| self.finish(store, &batches, &totals, &progress, writer))
+            .map_err(|error| self.give_up(error))?;
         Ok(Summary::new(self.range.len(), resumed, progress.non_finite))
+    }
+
+    fn give_up(&self, error: Error) -> Error {
+        // The data must change, which rules out resuming.
+        if error.kind() == ErrorKind::OutOfRange {
+            self.pending.discard();
+        }
+        match self.pending.reopen() {
+            Some(_) => error.help("once that is mended, --resume carries on"),
+            None => error,
+        }
     }
 
     fn fit_batches(&self, store: &mut Store) -> Result<Batches> {
@@ -167,7 +174,7 @@ impl Extraction<'_> {
         let mut measure = Measure::new(objective, examples, request, totals);
         let mut blocks =
             writer.find(Output::Gram.tensor_name()).map(|at| (at, Blocks::new(objective)));
-        let mut interval = SAVE_INTERVAL;
+        let mut interval = FIRST_SAVE;
         let report = |done| job.report_progress(batches.before(done).len(), self.range.len());
         report(progress.batches_done);
         loop {

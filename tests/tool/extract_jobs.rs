@@ -90,6 +90,18 @@ fn a_job_that_is_stopped_in_every_way_resumes_to_the_same_bytes() {
     assert_eq!(scratch.list("out"), ["out"]);
 }
 
+#[test]
+fn a_job_that_was_killed_before_it_saved_anything_starts_again() {
+    let scratch = Scratch::with_examples(5);
+    scratch.expect(&format!("{EXTRACT} -o out"), 0, &[]);
+    let resume = format!("{EXTRACT} --what sum -o out --resume");
+    scratch.expect(&resume, 1, &["`what` is norms there, and sum here"]);
+    std::fs::create_dir(scratch.path("out.partial")).unwrap();
+    scratch.expect(&resume, 0, &["wrote 5 examples"]);
+    assert!(scratch.load("out").contains_key("sum/layers.0.bias"));
+    assert_eq!(scratch.list("out"), ["out"]);
+}
+
 #[track_caller]
 fn assert_same_arrays(scratch: &Scratch, actual: &str, expected: &str) {
     let (actual, expected) = (scratch.load(actual), scratch.load(expected));
