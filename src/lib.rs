@@ -75,4 +75,5 @@ pub use {half, ndarray};
 #[doc = include_str!("../docs/guide.md")]
 #[doc = include_str!("../docs/per-example.md")]
 #[cfg_attr(feature = "pretrained", doc = include_str!("../docs/pretrained.md"))]
+#[cfg_attr(feature = "onnx", doc = include_str!("../docs/onnx.md"))]
 struct Manual;

@@ -1,15 +1,18 @@
 //! Where a model's batch is, and how to run it on one example.
 
 use std::collections::HashMap;
+use std::panic::Location;
+use std::sync::Arc;
 
 use super::file::{Extent, Port};
-use super::independence::Layout;
+use super::independence::{Layout, PROBE_BATCH};
 use super::model::Model;
 use super::one_row::first_example;
 use super::owners::Place;
-use crate::array::DType;
-use crate::error::{Result, ensure, error};
-use crate::graph::{Graph, Tensor};
+use crate::array::{DType, TensorType};
+use crate::error::{ErrorKind, Result, ensure, error};
+use crate::graph::{Graph, Tensor, Variables};
+use crate::runtime::Store;
 
 #[derive(Clone, Debug)]
 pub struct Batching {
@@ -59,10 +62,6 @@ impl Batching {
         Self { axes, fixed }
     }
 
-    pub fn size_of(&self, inputs: &[Tensor<'_>]) -> Option<usize> {
-        inputs.iter().zip(&self.axes).find_map(|(x, &axis)| Some(x.extent(axis?)))
-    }
-
     /// The shape of an input for `size` examples of this shape.
     pub fn batched(&self, position: usize, example: &[usize], size: usize) -> Vec<usize> {
         let mut shape = example.to_vec();
@@ -83,6 +82,98 @@ fn named_axis(port: &Port) -> Option<usize> {
 }
 
 impl Model {
+    /// PyTorch's recurrent layers and transformers take `[time, batch, ..]` by default, which a file that
+    /// does not name its batch axis shows only in that its rows interact.
+    pub(super) fn with_time_first_if_so(self, store: &Store) -> Self {
+        let port = &self.inputs[0];
+        let is_sequence = port.extents().len() == if port.dtype.is_float() { 3 } else { 2 };
+        let [Extent::Fixed(2..), Extent::Fixed(1) | Extent::Symbolic(_), ..] = port.extents()
+        else {
+            return self;
+        };
+        let interacts = |model: &Self| {
+            let any_length = |it: ExampleInput| it.shape.iter().map(|n| n.unwrap_or(4)).collect();
+            let shapes: Vec<_> = model.example_inputs().into_iter().map(any_length).collect();
+            let survey = model
+                .survey(store.variables(), &shapes, model.batching.fixed, &HashMap::new())
+                .ok()?;
+            Some(matches!(survey.layouts[0], Layout::Interacting(_)))
+        };
+        let mut turned = self.clone();
+        turned.batching = Batching::following(&self.inputs, port, 1);
+        let unnamed = self.batching.axes[0] == Some(0);
+        if !(is_sequence
+            && unnamed
+            && interacts(&self) == Some(true)
+            && interacts(&turned) == Some(false))
+        {
+            return self;
+        }
+        tracing::warn!(
+            "the rows of `{}`, {port}, interact, so its second axis is taken for the batch",
+            port.name
+        );
+        turned
+    }
+
+    pub(super) fn input_types(
+        &self,
+        shapes: &[Vec<usize>],
+        size: usize,
+    ) -> Result<Vec<TensorType>> {
+        let ty = |(position, shape): (usize, &Vec<usize>)| {
+            let dtype = self.precision.outside(self.inputs[position].dtype);
+            TensorType::new(dtype, self.batching.batched(position, shape, size)).checked()
+        };
+        shapes.iter().enumerate().map(ty).collect()
+    }
+
+    /// Traces `size` examples in a graph of their own, and shows the inputs and any outputs to `look`.
+    pub(super) fn rehearse(
+        &self,
+        variables: &Variables,
+        shapes: &[Vec<usize>],
+        size: usize,
+        look: impl for<'g> FnOnce(&[Tensor<'g>], Option<Vec<Tensor<'g>>>),
+    ) -> Result<()> {
+        let (variables, types) = (Arc::new(variables.clone()), self.input_types(shapes, size)?);
+        let traced = Graph::trace(variables, &types, Location::caller(), |g, inputs| {
+            look(inputs, g.try_op("forward", || self.trace(g, inputs)));
+            Vec::new()
+        });
+        traced.map(drop)
+    }
+
+    /// The one batch size that the graph takes, if it does not take any.
+    ///
+    /// A file may say that its batch is dynamic when it is not: the older exporter turns `len(x)` into a
+    /// constant. Such a graph has shapes that fit only at its sample's size, which is found by trying.
+    pub(super) fn baked_batch(
+        &self,
+        variables: &Variables,
+        shapes: &[Vec<usize>],
+    ) -> Result<Option<usize>> {
+        let attempt = |size| self.rehearse(variables, shapes, size, |_, _| ());
+        if let Some(fixed) = self.batching.fixed {
+            return attempt(fixed).map(|()| Some(fixed));
+        }
+        match attempt(PROBE_BATCH) {
+            Ok(()) if attempt(PROBE_BATCH + 2).is_ok() => return Ok(None),
+            Err(error) if error.kind() != ErrorKind::Shape => return Err(error),
+            _ => {}
+        }
+        if let Some(size) = (2..=64).chain([100, 128, 256, 512]).find(|&size| attempt(size).is_ok())
+        {
+            return Ok(Some(size));
+        }
+        attempt(1).map(|()| Some(1)).map_err(|error| {
+            error.help(
+                "if the data has the right shape, the exporter baked its sample's shape into this \
+                 node: export with `dynamo=True`, or with one example of the data as the sample",
+            )
+        })
+    }
+
     pub(crate) fn example_inputs(&self) -> Vec<ExampleInput> {
         let describe = |(port, &batch): (&Port, &Option<usize>)| {
             let own = port.extents().iter().enumerate().filter(|&(axis, _)| Some(axis) != batch);
@@ -113,18 +204,45 @@ impl Model {
         })
     }
 
-    /// A batch of another size than the file's, as one example vectorised.
-    pub(super) fn forward_each<'g>(
+    /// The graph as it is if it takes this batch, and otherwise one example vectorised.
+    pub(super) fn trace_batch<'g>(
         &self,
         g: &'g Graph,
         inputs: &[Tensor<'g>],
     ) -> Result<Vec<Tensor<'g>>> {
-        let size = self.batching.size_of(inputs).unwrap_or(1);
-        let stacked = |(x, axis): (&Tensor<'g>, &Option<usize>)| match *axis {
-            Some(axis) if axis < x.rank() => x.move_axis(axis, 0),
-            _ => x.broadcast_to([vec![size], x.shape()].concat()),
+        let axes = || inputs.iter().zip(&self.batching.axes);
+        let size = axes().find_map(|(x, &axis)| Some(x.extent(axis?))).unwrap_or(1);
+        let without_batch = |(x, &axis): (&Tensor<'g>, &Option<usize>)| {
+            let mut shape = x.shape();
+            let own =
+                axis.map_or(Some(size), |axis| (axis < shape.len()).then(|| shape.remove(axis)));
+            (own == Some(size)).then_some(shape)
         };
-        let batch: Vec<_> = inputs.iter().zip(&self.batching.axes).map(stacked).collect();
+        // Whatever is wrong with the inputs or the graph, tracing it as it is gives the best error.
+        let Some(shapes) = axes().map(without_batch).collect::<Option<Vec<_>>>() else {
+            return self.trace(g, inputs);
+        };
+        let fits = match self.batching.fixed {
+            Some(fixed) => fixed == size,
+            // One example would broadcast against a baked batch.
+            None => size > 1 && self.rehearse(g.variables(), &shapes, size, |_, _| ()).is_ok(),
+        };
+        if fits
+            || !matches!(self.baked_batch(g.variables(), &shapes), Ok(Some(baked)) if baked != size)
+        {
+            return self.trace(g, inputs);
+        }
+        if size == 1 {
+            let example: Vec<_> =
+                inputs.iter().zip(&shapes).map(|(x, shape)| x.reshape(shape)).collect();
+            return Ok(self.trace_example(g, &example)?.into_iter().map(|(y, _)| y).collect());
+        }
+
+        let stacked = |(x, axis): (&Tensor<'g>, &Option<usize>)| match *axis {
+            Some(axis) => x.move_axis(axis, 0),
+            None => x.broadcast_to([vec![size], x.shape()].concat()),
+        };
+        let batch: Vec<_> = axes().map(stacked).collect();
         let mut places = Vec::new();
         let outputs = g.vectorized(&batch, |example| {
             let outputs;
@@ -147,15 +265,23 @@ impl Model {
         example: &[Tensor<'g>],
     ) -> Result<Vec<(Tensor<'g>, Option<Place>)>> {
         let shapes: Vec<_> = example.iter().map(|x| x.shape()).collect();
-        let size = self.batching.fixed.unwrap_or(1);
+        let baked = self.baked_batch(g.variables(), &shapes)?;
+        let size = baked.unwrap_or(1);
         let copies = |(position, x): (usize, &Tensor<'g>)| {
             let [one, all] =
                 [1, size].map(|size| self.batching.batched(position, &x.shape(), size));
             x.reshape(one).broadcast_to(all)
         };
         let outputs = self.trace(g, &example.iter().enumerate().map(copies).collect::<Vec<_>>())?;
-        let survey = self.survey(g.variables(), &shapes, &HashMap::new())?;
+        let survey = self.survey(g.variables(), &shapes, baked, &HashMap::new())?;
 
+        let no_rows = |position: usize, cause: &str| {
+            let name = &self.document.graph.outputs[position].name;
+            error!(Shape, "the file {cause}, and `{name}` has no row for each example").help(
+                "export with a batch of one, or with a dynamic batch: `dynamic_shapes`, or \
+                 `dynamic_axes` with `dynamo=False`",
+            )
+        };
         let own = |(position, (y, layout)): (usize, (Tensor<'g>, Layout))| match layout {
             Layout::Interacting(error)
                 if size > 1 || position == 0 && survey.guessed.is_empty() =>
@@ -167,16 +293,9 @@ impl Model {
             Layout::Apart(place, shape) if shape.iter().product::<usize>() == y.numel() => {
                 Ok((y.reshape(shape), Some(place)))
             }
-            _ if size > 1 => {
-                let name = &self.document.graph.outputs[position].name;
-                Err(error!(
-                    Shape,
-                    "the file fixes a batch of {size}, and `{name}` has no row for each example"
-                )
-                .help(
-                    "export with a batch of one, or with a dynamic batch (`dynamic_shapes`, or \
-                         `dynamic_axes` with `dynamo=False`)",
-                ))
+            Layout::Apart(..) if position == 0 => Err(no_rows(position, "has a batch baked in")),
+            layout if size > 1 && (position == 0 || matches!(layout, Layout::Pooled)) => {
+                Err(no_rows(position, &format!("fixes a batch of {size}")))
             }
             _ => {
                 let likely = self.batching.axes[0].into_iter().chain(0..y.rank());

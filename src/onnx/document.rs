@@ -58,7 +58,7 @@ impl Document {
         let (deepest, most) = (limits::NESTING, limits::NODES);
         ensure!(depth <= deepest, Format, "its functions and graphs nest more than {deepest} deep");
         for node in nodes {
-            census.visited += 1 + node.attributes.len() / 16;
+            census.visited += node.weight();
             ensure!(census.visited <= most, Format, "it expands to more than {most} nodes");
             match self.function(node) {
                 Some(function) => self.visit(&function.nodes, depth + 1, census)?,

@@ -3,7 +3,7 @@
 //! Operators are lowered to primitives whatever their inputs are, so shape arithmetic needs no second
 //! definition: when an operator must know a value, the primitives behind it are evaluated here.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use ndarray::{ArcArray, ArrayD, ArrayViewD, Axis, IxDyn, Slice, Zip};
 
@@ -29,6 +29,8 @@ struct Origin {
 pub struct Evaluator {
     origins: Vec<Origin>,
     known: HashMap<NodeId, Values>,
+    /// What could not be computed, so that nothing built on it is tried at length.
+    failed: HashSet<NodeId>,
     spent: usize,
 }
 
@@ -63,9 +65,14 @@ impl Evaluator {
 
     /// The tensor's values, unless they depend on a run or are too many.
     pub fn values(&mut self, tensor: Tensor<'_>) -> Option<Values> {
-        if !self.is_constant(tensor) {
-            return None;
+        let values = if self.is_constant(tensor) { self.compute(tensor) } else { None };
+        if values.is_none() {
+            self.failed.insert(tensor.id);
         }
+        values
+    }
+
+    fn compute(&mut self, tensor: Tensor<'_>) -> Option<Values> {
         let nodes = tensor.graph.nodes();
         let operands = |node: &Node| match node.op {
             Op::Output(index) => match &*nodes[node.inputs[0]] {
@@ -78,8 +85,11 @@ impl Evaluator {
         };
         let (mut needed, mut stack, mut cost) = (BTreeSet::new(), vec![tensor.id], 0);
         while let Some(id) = stack.pop() {
+            if self.failed.contains(&id) {
+                return None;
+            }
             if !self.known.contains_key(&id) && needed.insert(id) {
-                cost += nodes[id].ty.len() + 1;
+                cost = (nodes[id].ty.len() + 1).saturating_add(cost);
                 stack.extend(operands(&nodes[id]));
             }
         }

@@ -4,19 +4,19 @@
 //! is also traced on a batch of several, and each element's owner is followed to the outputs.
 
 use std::collections::HashMap;
-use std::panic::Location;
-use std::sync::Arc;
 
 use super::fold::{Values, collected};
 use super::model::Model;
 use super::owners::{Owner, Owners, Place, Tracker};
 use crate::array::{Array, Scalar, TensorType};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
-use crate::graph::{Graph, NodeId, Op, Tensor, Variables, reachable};
+use crate::graph::{NodeId, Op, Tensor, Variables, reachable};
 use crate::runtime::{Program, Store};
 
 /// The examples in the batch that is followed, unless the file fixes another number.
-const PROBE_BATCH: usize = 3;
+pub const PROBE_BATCH: usize = 3;
+/// Confirms a finding that may be due to some other axis having that extent.
+const SECOND_PROBE_BATCH: usize = 5;
 
 /// How an output of a batch holds its examples.
 #[derive(Clone, Debug)]
@@ -54,32 +54,19 @@ impl Model {
     /// sum or the mean of the examples' losses.
     pub(crate) fn check_independent(&self, store: &mut Store, shapes: &[Vec<usize>]) -> Result<()> {
         self.check_count(shapes.len())?;
-        let mut observed = HashMap::new();
+        let (baked, mut observed) = (self.baked_batch(store.variables(), shapes)?, HashMap::new());
         loop {
-            let survey = self.survey(store.variables(), shapes, &observed)?;
+            let survey = self.survey(store.variables(), shapes, baked, &observed)?;
             if survey.guessed.is_empty() {
                 return match &survey.layouts[0] {
                     Layout::Interacting(error) => Err(error.clone()),
                     _ => Ok(()),
                 };
             }
-            let values = self.observe(store, shapes, &survey.guessed)?;
+            let types = self.input_types(shapes, baked.unwrap_or(PROBE_BATCH))?;
+            let values = self.observe(store, &types, &survey.guessed)?;
             observed.extend(survey.guessed.into_iter().zip(values));
         }
-    }
-
-    fn probe_batch(&self) -> usize {
-        self.batching.fixed.filter(|&fixed| fixed > 1).unwrap_or(PROBE_BATCH)
-    }
-
-    fn probe_types(&self, shapes: &[Vec<usize>], size: usize) -> Result<Vec<TensorType>> {
-        let most = usize::from(u16::MAX);
-        ensure!(size <= most, Shape, "the file's batch of {size} is above the limit of {most}");
-        let ty = |(position, shape): (usize, &Vec<usize>)| {
-            let dtype = self.precision.outside(self.inputs[position].dtype);
-            TensorType::new(dtype, self.batching.batched(position, shape, size)).checked()
-        };
-        shapes.iter().enumerate().map(ty).collect()
     }
 
     /// Traces a batch in a graph of its own, and finds how each output holds the examples.
@@ -87,38 +74,40 @@ impl Model {
         &self,
         variables: &Variables,
         shapes: &[Vec<usize>],
+        baked: Option<usize>,
         observed: &HashMap<NodeId, Values>,
     ) -> Result<Survey> {
-        let (size, variables) = (self.probe_batch(), Arc::new(variables.clone()));
-        let mut survey = None;
-        let traced = Graph::trace(
-            variables,
-            &self.probe_types(shapes, size)?,
-            Location::caller(),
-            |g, inputs| {
-                let outputs = g.try_op("forward", || self.trace(g, inputs));
-                let mut tracker = Tracker::default();
-                tracker.observed.clone_from(observed);
-                survey = Some(self.follow(g, inputs, outputs, size, tracker));
-                Vec::new()
-            },
-        );
-        match traced {
-            // Only a batch of one can be tried where that of several does not fit the file.
-            Err(error) if size == self.batching.fixed.unwrap_or(0) => Err(error),
-            _ => survey.expect("tracing calls its closure"),
+        let of_size = |size: usize| {
+            let most = usize::from(u16::MAX);
+            ensure!(size <= most, Shape, "the file's batch of {size} is above the limit of {most}");
+            let (mut tracker, mut survey) = (Tracker::default(), None);
+            tracker.observed.clone_from(observed);
+            let traced = self.rehearse(variables, shapes, size, |inputs, outputs| {
+                survey = Some(self.follow(inputs, outputs, size, baked == Some(1), tracker));
+            });
+            // A file that is fixed to one example is followed as far as it takes several.
+            match survey {
+                Some(survey) if traced.is_ok() || baked == Some(1) => survey,
+                _ => Err(traced.expect_err("a trace that began calls its closure")),
+            }
+        };
+        let survey = of_size(baked.filter(|&baked| baked > 1).unwrap_or(PROBE_BATCH))?;
+        match survey.layouts[0] {
+            Layout::Interacting(_) if baked == Some(1) => of_size(SECOND_PROBE_BATCH),
+            _ => Ok(survey),
         }
     }
 
     /// `outputs` is `None` if the trace failed part of the way.
     fn follow<'g>(
         &self,
-        g: &'g Graph,
         inputs: &[Tensor<'g>],
         outputs: Option<Vec<Tensor<'g>>>,
         size: usize,
+        is_for_one: bool,
         mut tracker: Tracker,
     ) -> Result<Survey> {
+        let g = inputs[0].graph;
         let count = g.nodes().len();
         let live = match &outputs {
             Some(outputs) => reachable(&g.nodes(), outputs.iter().map(|output| output.id)),
@@ -139,9 +128,8 @@ impl Model {
             }
         }
 
-        let is_exact = self.batching.fixed != Some(1);
         let layouts = match outputs {
-            Some(outputs) if is_exact => {
+            Some(outputs) if !is_for_one => {
                 outputs.iter().map(|&y| self.layout(y, &findings[&y.id], size)).collect()
             }
             outputs => {
@@ -229,7 +217,7 @@ impl Model {
     fn observe(
         &self,
         store: &mut Store,
-        shapes: &[Vec<usize>],
+        types: &[TensorType],
         wanted: &[NodeId],
     ) -> Result<Vec<Values>> {
         // Tracing repeats itself exactly, so the nodes have the same ids.
@@ -237,7 +225,7 @@ impl Model {
             g.try_op("forward", || self.trace(g, inputs));
             wanted.iter().map(|&id| g.tensor(id)).collect()
         });
-        let types = self.probe_types(shapes, self.probe_batch())?;
+
         // Ones make a mask that hides nothing, and zeros fit a table of any size.
         let mut run = |integer: i64| {
             let made_up = |ty: &TensorType| {

@@ -13,7 +13,7 @@ use super::stored::check_size;
 use super::{limits, ops, proto};
 use crate::array::Array;
 use crate::error::{Result, ensure, error};
-use crate::graph::{Graph, Op, Tensor};
+use crate::graph::{Graph, NodeId, Op, Tensor};
 
 /// What flows along an edge of an ONNX graph.
 #[derive(Clone)]
@@ -39,6 +39,7 @@ pub struct Tracer<'g> {
     pub graph: &'g Graph,
     pub precision: Precision,
     pub evaluator: RefCell<Evaluator>,
+    pub made: RefCell<HashMap<NodeId, ops::Made<'g>>>,
     /// The graph's size when the trace began.
     start: usize,
     visited: Cell<usize>,
@@ -85,7 +86,8 @@ impl<'a, 'g> Scope<'a, 'g> {
 impl<'g> Tracer<'g> {
     pub fn new(graph: &'g Graph, precision: Precision) -> Self {
         let start = graph.nodes().len();
-        Self { graph, precision, evaluator: RefCell::default(), start, visited: Cell::new(0) }
+        let (evaluator, made, visited) = Default::default();
+        Self { graph, precision, evaluator, made, start, visited }
     }
 
     /// A stored value, in the type that the model computes in.
@@ -163,7 +165,7 @@ impl<'g> Tracer<'g> {
     }
 
     fn build<'a>(&self, scope: &Scope<'a, 'g>, proto: &'a proto::Node) -> Result<Vec<Value<'g>>> {
-        self.step(1 + (proto.inputs.len() + proto.outputs.len() + proto.attributes.len()) / 8)?;
+        self.step(proto.weight())?;
         let inputs = proto.inputs.iter().map(|name| scope.get(name)).collect::<Result<Vec<_>>>()?;
         let mut attributes = scope.attributes(proto);
         let results = match scope.document.function(proto) {

@@ -34,6 +34,8 @@ mod owners;
 mod parameters;
 mod proto;
 mod stored;
+#[cfg(test)]
+mod tests;
 mod warnings;
 
 pub(crate) use batch::ExampleInput;

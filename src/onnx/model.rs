@@ -82,7 +82,8 @@ impl Model {
         })?;
         let (document, inputs) = (Arc::new(document), file.inputs().to_vec());
         let batching = Batching::new(&inputs);
-        Ok(Self { document, inputs, batching, precision, initializers, parameters })
+        Ok(Self { document, inputs, batching, precision, initializers, parameters }
+            .with_time_first_if_so(store))
     }
 
     /// The parameters, in the file's order.
@@ -94,15 +95,10 @@ impl Model {
     ///
     /// Any batch size will do, even where the file fixes one, as long as its examples do not interact.
     /// Inputs are cast from any float type to the model's, and likewise among integers and booleans.
-    /// Panics if `inputs` is empty, as there is then no graph to build in.
+    /// With no inputs there is no graph to build in, and so there are no outputs.
     #[track_caller]
     pub fn forward<'g>(&self, inputs: &[Tensor<'g>]) -> Vec<Tensor<'g>> {
-        self.as_op(inputs, |g| match self.batching.fixed {
-            Some(fixed) if self.batching.size_of(inputs).is_some_and(|size| size != fixed) => {
-                self.forward_each(g, inputs)
-            }
-            _ => self.trace(g, inputs),
-        })
+        self.as_op(inputs, |g| self.trace_batch(g, inputs))
     }
 
     /// Runs matrix products and convolutions in a 16-bit type. All else stays as it is.
@@ -118,7 +114,7 @@ impl Model {
         inputs: &[Tensor<'g>],
         build: impl FnOnce(&'g Graph) -> Result<Vec<Tensor<'g>>>,
     ) -> Vec<Tensor<'g>> {
-        let g = inputs.first().expect("a model needs at least one input").graph;
+        let Some(g) = inputs.first().map(|x| x.graph) else { return Vec::new() };
         let outputs =
             g.try_op("forward", || self.check_count(inputs.len()).and_then(|()| build(g)));
         outputs.unwrap_or_else(|| vec![g.poison(); self.document.graph.outputs.len()])

@@ -79,6 +79,7 @@ impl<'a, 'g> Node<'a, 'g> {
     pub fn known(&self, position: usize) -> Result<Vec<Scalar>> {
         let x = self.input(position)?;
         if let Some(values) = self.peek(x) {
+            self.tracer.step(values.len() / 256)?;
             return Ok(values.iter().copied().collect());
         }
         let name = &self.proto.inputs[position];

@@ -13,7 +13,9 @@ use crate::graph::{ConvShape, NodeId, Op, Tensor};
 use crate::ops::broadcast_shapes;
 use crate::primitive::{Binary, ConvPass, Reduction, Unary};
 
+/// The owners that one tensor may need, and that one trace may need in all.
 const MAX_ELEMENTS: usize = 1 << 26;
+const BUDGET: usize = 1 << 28;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Owner {
@@ -78,32 +80,38 @@ impl Owners {
 
     /// Where `size` examples are, if they are apart and in order.
     pub fn place(&self, size: usize) -> Option<Place> {
-        let holds = |&Place { axis, inner }: &Place| {
-            self.0.axis_iter(Axis(axis)).enumerate().all(|(position, slice)| {
-                let expected = Owner::Example((position / inner % size) as u16);
-                slice.iter().all(|&owner| owner == expected || owner == Owner::Nobody)
-            })
-        };
-        let candidates = self.0.shape().iter().enumerate().flat_map(|(axis, &extent)| {
-            let share = if extent.is_multiple_of(size) { extent / size } else { 0 };
-            let inners = (1..=share).rev().filter(move |&inner| share.is_multiple_of(inner));
-            inners.map(move |inner| Place { axis, inner })
-        });
-        candidates.into_iter().find(holds)
+        let (shape, owners) = (self.0.shape(), self.0.as_slice()?);
+        let mut axes = (0..shape.len()).filter(|&axis| shape[axis].is_multiple_of(size));
+        axes.find_map(|axis| {
+            let (share, unit) = (shape[axis] / size, shape[axis + 1..].iter().product::<usize>());
+            let holds = |&inner: &usize| {
+                owners.chunks(inner * unit).enumerate().all(|(position, run)| {
+                    let expected = Owner::Example((position % size) as u16);
+                    run.iter().all(|&owner| owner == expected || owner == Owner::Nobody)
+                })
+            };
+            let mut inners = (1..=share).rev().filter(|&inner| share.is_multiple_of(inner));
+            inners.find(holds).map(|inner| Place { axis, inner })
+        })
     }
 
     fn varies_along(&self, axis: usize) -> bool {
         self.0.shape()[axis] > 1
     }
 
-    fn compact(mut owners: ArrayD<Owner>) -> Self {
-        for axis in (0..owners.ndim()).map(Axis) {
-            let same = |slice| slice == owners.index_axis(axis, 0);
-            if owners.len_of(axis) > 1 && owners.axis_iter(axis).skip(1).all(same) {
-                owners = owners.select(axis, &[0]);
+    /// With as many extents of 1 as can be, and in row-major order.
+    fn compact(self) -> Result<Self> {
+        let mut shape = self.0.shape().to_vec();
+        let mut owners: Vec<_> = self.0.iter().copied().collect();
+        for axis in 0..shape.len() {
+            let unit: usize = shape[axis + 1..].iter().product();
+            let blocks = || owners.chunks(unit * shape[axis]);
+            if shape[axis] > 1 && blocks().all(|it| it[unit..] == it[..it.len() - unit]) {
+                owners = blocks().flat_map(|block| &block[..unit]).copied().collect();
+                shape[axis] = 1;
             }
         }
-        Self(owners)
+        ArrayD::from_shape_vec(shape, owners).map(Self).map_err(|_| inconsistent())
     }
 
     fn stretched(&self, shape: &[usize]) -> Result<ArrayD<Owner>> {
@@ -210,6 +218,7 @@ pub struct Tracker {
     pub observed: HashMap<NodeId, Values>,
     /// The indices that were needed but not known. Each example was taken to keep to its own rows.
     pub guessed: Vec<NodeId>,
+    spent: usize,
 }
 
 impl Tracker {
@@ -245,7 +254,12 @@ impl Tracker {
             Op::ScatterAdd => self.scatter(x, &inputs[1], &operands, shape)?,
             _ => inputs[1..].iter().try_fold(x.clone(), |all, input| all.join(input))?,
         };
-        Ok(Owners::compact(owners.0))
+        self.spent += owners.0.len();
+        if self.spent > BUDGET {
+            return Err(error!(Shape, "the batch is too large to follow through the model")
+                .help("export with a dynamic batch, or a batch of one"));
+        }
+        owners.compact()
     }
 
     /// Whether a sum over examples is still one after this op.

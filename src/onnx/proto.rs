@@ -227,6 +227,15 @@ impl Node {
         }
     }
 
+    /// How many ordinary nodes this one is as much work to read as.
+    pub fn weight(&self) -> usize {
+        let names = self.inputs.iter().chain(&self.outputs).chain([&self.name, &self.operator]);
+        let names: usize =
+            names.chain([&self.domain, &self.overload]).map(|it| 64 + it.len()).sum();
+        let size = |it: &Attribute| 64 + it.name.len() + it.text.len() + 8 * it.ints.len();
+        1 + (names + self.attributes.iter().map(size).sum::<usize>()) / 2048
+    }
+
     pub fn attribute(&self, name: &str) -> Option<&Attribute> {
         self.attributes.iter().find(|attribute| attribute.name == name)
     }

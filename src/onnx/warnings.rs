@@ -177,7 +177,8 @@ impl Evidence<'_> {
         let names = self.names(|it| {
             let last = it.name.rsplit('.').next().unwrap_or("");
             let hinted = |hint: &&str| last.starts_with(hint) || last.ends_with(hint);
-            !self.marks.has_signature && (last == "pe" || HINTS.iter().any(hinted))
+            let learned = last.contains("token") || last.contains("log");
+            !self.marks.has_signature && !learned && (last == "pe" || HINTS.iter().any(hinted))
         })?;
         Some(format!(
             "this file does not mark buffers, and these count as parameters although they are \

@@ -103,7 +103,7 @@ impl Tensor<'_> {
                         let weights = x.below_peak(axis).exp();
                         weights * (1.0 / weights.sum_over(Keep(axis)))
                     },
-                    move |_, y, dy| y * (dy - (dy * y).sum_over(Keep(axis))),
+                    move |_, y, dy| y.softmax_gradient(dy, axis),
                 )
             })
         })
@@ -123,6 +123,11 @@ impl Tensor<'_> {
                 )
             })
         })
+    }
+
+    /// The cotangent of the input of the softmax that gave this tensor, given this tensor's, `dy`.
+    pub(crate) fn softmax_gradient(self, dy: Self, axis: isize) -> Self {
+        self * (dy - (dy * self).sum_over(Keep(axis)))
     }
 
     /// `x - max(x)` along an axis, which is safe to exponentiate.

@@ -8,6 +8,7 @@ mod command;
 mod extract;
 mod extract_jobs;
 mod onnx;
+mod onnx_operators;
 mod pretrained;
 mod pretrained_errors;
 mod pretrained_texts;

@@ -1,113 +1,119 @@
-//! Exports of PyTorch models, against PyTorch's own gradients.
-
-use std::collections::BTreeMap;
-use std::path::PathBuf;
+//! ONNX models through the public API. Their gradients are checked in `src/onnx/tests`.
 
 use pergrad::data::load_safetensors;
 use pergrad::onnx::{File, Model};
-use pergrad::{Array, Device, Program, Result, Store, Tensor};
-use serde_json::Value;
+use pergrad::optim::{Adam, Optimizer};
+use pergrad::{Device, ErrorKind, Program, Result, Store};
 
-use crate::common::fixture;
+use crate::common::{assert_fails, fixture};
 
-/// A folder with a model, its data, and what PyTorch gives in `f64`, one example at a time.
-pub struct Case {
-    pub folder: PathBuf,
-    pub about: Value,
+fn open(name: &str) -> Result<File> {
+    File::open(fixture("onnx").join(name).join("model.onnx"))
 }
 
-impl Case {
-    pub fn named(name: &str) -> Self {
-        Self::at(fixture("onnx/cases").join(name))
-    }
+#[test]
+fn a_file_describes_itself() -> Result<()> {
+    let file = open("cases/mlp")?;
+    let (input, output) = (&file.inputs()[0], &file.outputs()[0]);
+    assert_eq!(format!("{} {input} {output}", input.name), "x f32[batch, 12] f32[batch, 4]");
+    assert!(file.opset() == 20 && file.producer().starts_with("pytorch "));
+    assert!(
+        file.paths()[0].ends_with("model.onnx") && file.paths()[1].ends_with("model.onnx.data")
+    );
 
-    pub fn at(folder: PathBuf) -> Self {
-        let about = serde_json::from_slice(&std::fs::read(folder.join("case.json")).unwrap());
-        Self { folder, about: about.unwrap() }
+    for (case, name, reason) in [
+        ("cases/llama", "hf.model.rotary_emb.inv_freq", "a buffer"),
+        ("cases/gpt2_default_export", "val_125", "computed from constants"),
+        ("cases/resnet_batchnorm", "layers.1.running_var", "a running statistic of BatchNorm"),
+    ] {
+        let file = open(case)?;
+        let initializer = file.initializers().iter().find(|it| it.name == name).unwrap();
+        assert_eq!(initializer.why_constant, Some(reason));
     }
+    Ok(())
+}
 
-    pub fn all() -> Vec<Self> {
-        let folders = std::fs::read_dir(fixture("onnx/cases")).unwrap();
-        folders.map(|folder| Self::at(folder.unwrap().path())).collect()
-    }
-
-    pub fn file(&self) -> Result<File> {
-        File::open(self.folder.join("model.onnx"))
-    }
-
-    pub fn tensors(&self, name: &str) -> Result<BTreeMap<String, Array>> {
-        load_safetensors(self.folder.join(name).with_extension("safetensors"))
-    }
-
-    /// The model's inputs, and then the target if there is one.
-    pub fn batch(&self) -> Result<Vec<Array>> {
-        let (mut data, file) = (self.tensors("data")?, self.file()?);
-        let names = file.inputs().iter().map(|input| input.name.as_str()).chain(["target"]);
-        Ok(names.filter_map(|name| data.remove(name)).collect())
-    }
-
-    /// The sum of the losses of a batch.
-    pub fn loss<'g>(&self, model: &Model, batch: &[Tensor<'g>]) -> Tensor<'g> {
-        if self.about["loss"] == "output" {
-            return model.forward(batch)[0].sum();
-        }
-        let (&target, inputs) = batch.split_last().unwrap();
-        let y = model.forward(inputs)[0];
-        let errors = match self.about["loss"].as_str().unwrap() {
-            "cross-entropy" => return y.cross_entropy(target).sum(),
-            "mse" => y.squared_error(target.cast(y.dtype())),
-            _ => y.binary_cross_entropy_with_logits(target.cast(y.dtype())),
+#[test]
+fn warnings_need_evidence_and_name_the_remedy() -> Result<()> {
+    const RENAMED: &str = "renamed some weights";
+    let cases: [(&str, &[[&str; 2]]); 14] = [
+        ("cases/mlp", &[]),
+        ("cases/gpt2", &[]),
+        ("cases/resnet_batchnorm", &[]),
+        ("cases/shared_and_unused", &[]),
+        ("cases/token_tagger", &[[RENAMED, "`do_constant_folding=False`"]]),
+        ("cases/resnet_folded", &[["folded BatchNorm", "`optimize=False`"]]),
+        (
+            "cases/gpt2_default_export",
+            &[[RENAMED, "`val_207`"], ["split a tied", "`optimize=False`"]],
+        ),
+        ("cases/lora", &[["`requires_grad`", "--params"]]),
+        ("exports/fresh_norms_kept", &[["`padding_idx`", "`layers.0.weight`"]]),
+        (
+            "exports/fresh_norms_script_kept",
+            &[["buffers", "`causal_mask`"], ["`padding_idx`", "mask"]],
+        ),
+        (
+            "exports/fresh_norms",
+            &[[RENAMED, "`val_"], ["merged", "`optimize=False`"], ["`padding_idx`", "mask"]],
+        ),
+        (
+            "exports/fresh_norms_script",
+            &[
+                [RENAMED, "`onnx::MatMul"],
+                ["merged", "`keep_initializers_as_inputs=True`"],
+                ["buffers", "`dynamo=True`"],
+                ["`padding_idx`", "mask"],
+            ],
+        ),
+        (
+            "exports/tied_and_folded",
+            &[[RENAMED, "`val_"], ["folded BatchNorm", "norm"], ["split a tied", "`table.weight`"]],
+        ),
+        (
+            "exports/tied_and_folded_script",
+            &[
+                [RENAMED, "`onnx::MatMul"],
+                ["folded BatchNorm", "`onnx::Conv"],
+                ["split a tied", "`table.weight`"],
+            ],
+        ),
+    ];
+    let mut wrong = Vec::new();
+    for (case, expected) in cases {
+        let file = open(case)?;
+        let says = |(warning, phrases): (&String, &[&str; 2])| {
+            phrases.iter().all(|it| warning.contains(it))
         };
-        errors.mean() * y.dim(0) as f64
+        let right = file.warnings().len() == expected.len()
+            && file.warnings().iter().zip(expected).all(says);
+        wrong.extend((!right).then(|| format!("{case}: {:#?}", file.warnings())));
     }
-
-    /// Checks each example's loss, norm and gradients, to `tolerance` of its norm.
-    pub fn check_gradients(&self, store: &mut Store, tolerance: f64) -> Result<()> {
-        let model = Model::new(store, &self.file()?)?;
-        let mut program = Program::dynamic(|g, batch| {
-            let each =
-                g.per_example_dynamic(model.parameters(), batch, |one| self.loss(&model, one));
-            let dense = model.parameters().iter().map(|&parameter| each.dense(parameter));
-            [each.losses(), each.norms()].into_iter().chain(dense).collect()
-        });
-        let results = program.run(store, &self.batch()?[..])?;
-
-        let expected = self.tensors("expected")?;
-        let gradients =
-            model.parameters().iter().map(|&it| format!("grad/{}", store.name(it).unwrap()));
-        let norms = expected["norm"].to_vec::<f64>();
-        for (name, actual) in
-            ["loss".into(), "norm".into()].into_iter().chain(gradients).zip(results)
-        {
-            assert_eq!(actual.shape(), expected[&name].shape(), "{name} of {:?}", self.folder);
-            let (actual, expected) = (actual.to_vec::<f64>(), expected[&name].to_vec::<f64>());
-            for (position, (actual, wanted)) in actual.iter().zip(&expected).enumerate() {
-                let norm = norms[position / (expected.len() / norms.len())];
-                let scale = if name == "loss" { wanted.abs().max(1.0) } else { norm };
-                let close = (actual - wanted).abs() <= tolerance * scale;
-                assert!(close, "{name} of {:?} at {position}: {actual}, not {wanted}", self.folder);
-            }
-        }
-        Ok(())
-    }
+    assert!(wrong.is_empty(), "{}", wrong.join("\n"));
+    Ok(())
 }
 
 #[test]
-fn every_case_gives_pytorchs_gradients() -> Result<()> {
-    let mut cases = Case::all();
-    cases.retain(|case| case.about["refuse"].is_null());
-    assert!(cases.len() >= 23);
-    cases.iter().try_for_each(|case| case.check_gradients(&mut Store::new(Device::Cpu)?, 1e-4))
-}
+fn a_model_exported_for_one_example_trains_on_batches() -> Result<()> {
+    fn is_shareable(_: &(impl Send + Sync)) {}
 
-#[test]
-fn parameters_are_pytorchs_in_the_files_order() -> Result<()> {
-    for case in Case::all() {
-        let mut store = Store::new(Device::Cpu)?;
-        let model = Model::new(&mut store, &case.file()?)?;
-        let names: Vec<_> = model.parameters().iter().map(|&it| store.name(it).unwrap()).collect();
-        assert_eq!(Value::from(names), case.about["params"], "{:?}", case.folder);
-        assert_eq!(store.parameters(), model.parameters());
-    }
+    let folder = fixture("onnx/cases/conv1d_fixed_batch");
+    let data = load_safetensors(folder.join("data.safetensors"))?;
+    let mut store = Store::new(Device::Cpu)?;
+    let model = Model::load(&mut store, folder.join("model.onnx"))?;
+    is_shareable(&model);
+    let optimizer = Optimizer::with(Adam::new(), 0.02).build(&mut store, model.parameters())?;
+    let mut step = Program::new(|_, [x, y]| {
+        let loss = model.forward(&[x])[0].cross_entropy(y).mean();
+        [loss.after([optimizer.minimize(loss)])]
+    });
+    let mut train = || step.run(&mut store, (&data["signal"], &data["target"]))?[0].item::<f32>();
+    let losses = (0..40).map(|_| train()).collect::<Result<Vec<_>>>()?;
+    let each = load_safetensors(folder.join("expected.safetensors"))?["loss"].to_vec::<f32>();
+    assert!((losses[0] - each.iter().sum::<f32>() / each.len() as f32).abs() < 1e-5);
+    assert!(losses[39] < 0.05 * losses[0], "{losses:?}");
+
+    let again = Model::load(&mut store, folder.join("model.onnx"));
+    assert_fails(again, ErrorKind::InvalidArgument, &["`features.0.weight`", "a store of its own"]);
     Ok(())
 }

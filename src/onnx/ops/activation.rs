@@ -1,5 +1,6 @@
 //! Activation functions, softmax and dropout.
 
+use super::idioms::Made;
 use super::{Node, Operator, one, several};
 use crate::array::DType;
 use crate::error::Result;
@@ -46,7 +47,9 @@ pub fn find(name: &str) -> Option<Operator> {
             let bias = n.float("bias", 0.0);
             Ok(x.lt(-bound).select(x + bias, x.gt(bound).select(x - bias, 0.0)).cast(input.dtype()))
         }),
-        "Softmax" => one("axis", |n| over_classes(n, |x, axis| x.softmax(axis))),
+        "Softmax" => one("axis", |n| {
+            over_classes(n, |x, axis| n.note(x.softmax(axis), Made::Softmax(x, axis)))
+        }),
         "LogSoftmax" => one("axis", |n| over_classes(n, |x, axis| x.log_softmax(axis))),
         "Hardmax" => one("axis", |n| {
             over_classes(n, |x, axis| {
@@ -81,7 +84,7 @@ fn swish<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
 /// Before opset 13, the classes are all the axes from `axis` on.
 fn over_classes<'g>(
     n: &Node<'_, 'g>,
-    build: fn(Tensor<'g>, isize) -> Tensor<'g>,
+    build: impl FnOnce(Tensor<'g>, isize) -> Tensor<'g>,
 ) -> Result<Tensor<'g>> {
     let x = n.input(0)?;
     if n.opset() >= 13 {

@@ -2,6 +2,7 @@
 
 use std::f64::consts::FRAC_PI_2;
 
+use super::idioms::{recognized, softmax_or_zeros};
 use super::{Node, Operator, one};
 use crate::array::DType;
 use crate::error::Result;
@@ -12,8 +13,8 @@ pub fn find(name: &str) -> Option<Operator> {
     Some(match name {
         "Add" => one("", |n| Ok(n.input(0)? + n.input(1)?)),
         "Sub" => one("", |n| Ok(n.input(0)? - n.input(1)?)),
-        "Mul" => one("", |n| Ok(n.input(0)? * n.input(1)?)),
-        "Div" => one("", |n| Ok(n.input(0)? / n.input(1)?)),
+        "Mul" => one("", |n| Ok(recognized(n, n.input(0)? * n.input(1)?))),
+        "Div" => one("", |n| Ok(recognized(n, n.input(0)? / n.input(1)?))),
         "Mod" => one("fmod", modulo),
         "Pow" => one("", power),
         "Sum" => one("", |n| folded(n, |a, b| a + b)),
@@ -21,7 +22,10 @@ pub fn find(name: &str) -> Option<Operator> {
         "Max" => one("", |n| folded(n, |a, b| a.maximum(b))),
         "Min" => one("", |n| folded(n, |a, b| a.minimum(b))),
         "Clip" => one("", clip),
-        "Where" => one("", |n| Ok(n.input(0)?.select(n.input(1)?, n.input(2)?))),
+        "Where" => one("", |n| {
+            let y = n.input(0)?.select(n.input(1)?, n.input(2)?);
+            Ok(softmax_or_zeros(n, y).unwrap_or(y))
+        }),
 
         "Neg" => one("", |n| Ok(-n.input(0)?)),
         "Abs" => one("", |n| Ok(n.input(0)?.abs())),

@@ -8,6 +8,7 @@ mod creation;
 mod einsum;
 mod elementwise;
 mod gather;
+mod idioms;
 mod loss;
 mod matrix;
 mod movement;
@@ -19,6 +20,9 @@ mod resize;
 mod sample;
 mod scatter;
 mod sequence;
+mod signal;
+
+pub use idioms::Made;
 
 use super::interpret::Value;
 use super::node::Node;
@@ -64,7 +68,7 @@ impl Operator {
     }
 }
 
-const FAMILIES: [fn(&str) -> Option<Operator>; 19] = [
+const FAMILIES: [fn(&str) -> Option<Operator>; 20] = [
     elementwise::find,
     movement::find,
     creation::find,
@@ -84,6 +88,7 @@ const FAMILIES: [fn(&str) -> Option<Operator>; 19] = [
     sample::find,
     scatter::find,
     sequence::find,
+    signal::find,
 ];
 
 /// A node's operator, or else what it is about the node that is not supported.

@@ -1,7 +1,6 @@
 //! Pooling.
 
 use super::conv::{Slide, pad_beyond, per_axis, sliding};
-use super::movement::padded;
 use super::normalization::{p_norm, root};
 use super::scatter::combined;
 use super::{Node, Operator, along, one, several};
@@ -144,17 +143,9 @@ fn max_unpool<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
         let reach = extent.saturating_sub(1) * slide.stride + slide.taps;
         *extent = reach.saturating_sub(slide.before + slide.after);
     }
+    let shape = n.optional(2).map_or(Ok(shape), |_| n.known_shape(2))?;
     check_size(&shape)?;
     let size = shape.iter().product();
     let (empty, indices) = (n.graph().zeros(x.dtype(), [size]), indices.checked(size, "index")?);
-    let mut y = combined(empty, indices.flatten(0), x.flatten(0), "none")?.reshape(&shape);
-    if n.optional(2).is_some() {
-        let wanted = n.known_shape(2)?;
-        ensure!(wanted.len() == shape.len(), Shape, "the shape {wanted:?} does not fit {x:?}");
-        for axis in 0..shape.len() {
-            let growth = wanted[axis] as i64 - shape[axis] as i64;
-            y = padded(y, axis, [0, growth], n.graph().zeros(x.dtype(), []))?;
-        }
-    }
-    Ok(y)
+    Ok(combined(empty, indices.flatten(0), x.flatten(0), "none")?.reshape(shape))
 }

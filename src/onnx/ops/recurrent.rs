@@ -42,6 +42,7 @@ impl Kind {
     }
 }
 
+type Parametric<'g> = fn(Tensor<'g>, f64, f64) -> Tensor<'g>;
 type Activation<'g> = Box<dyn Fn(Tensor<'g>) -> Tensor<'g> + 'g>;
 
 /// The activations of every direction, in order. Each takes the next `alpha` and `beta` if it has one.
@@ -64,7 +65,7 @@ fn activations<'g>(n: &Node<'_, 'g>, kind: Kind, directions: usize) -> Result<Ve
     };
     let (mut alpha, mut beta) = (numbers("activation_alpha"), numbers("activation_beta"));
     let build = |name: &String| {
-        let (a, b, function): (f64, f64, fn(Tensor<'g>, f64, f64) -> Tensor<'g>) = match &**name {
+        let (a, b, function): (f64, f64, Parametric<'g>) = match &**name {
             "relu" => (0.0, 0.0, |x, _, _| x.relu()),
             "tanh" => (0.0, 0.0, |x, _, _| x.tanh()),
             "sigmoid" => (0.0, 0.0, |x, _, _| x.sigmoid()),

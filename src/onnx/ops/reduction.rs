@@ -1,5 +1,6 @@
 //! Reductions, running totals and rankings.
 
+use super::idioms::Made;
 use super::{Node, Operator, one, several};
 use crate::array::{DType, Scalar};
 use crate::error::{Result, ensure};
@@ -19,7 +20,11 @@ pub fn find(name: &str) -> Option<Operator> {
     Some(match name {
         "ReduceSum" => one(REDUCE, |n| reduce(n, |x, over| x.sum_over(over))),
         "ReduceProd" => one(REDUCE, |n| reduce(n, |x, over| x.prod_over(over))),
-        "ReduceMean" => one(REDUCE, |n| reduce(n, |x, over| real(x).mean_over(over))),
+        "ReduceMean" => one(REDUCE, |n| {
+            let (x, y) = (n.input(0)?, reduce(n, |x, over| real(x).mean_over(over))?);
+            let by_rows = x.rank() > 0 && y.shape() == x.shape_with(x.rank() - 1, 1);
+            Ok(if by_rows && y.id != x.id { n.note(y, Made::RowMean(x)) } else { y })
+        }),
         "ReduceMax" => one(REDUCE, |n| reduce(n, |x, over| extreme(x, over, Reduction::Max))),
         "ReduceMin" => one(REDUCE, |n| reduce(n, |x, over| extreme(x, over, Reduction::Min))),
         "ReduceL1" => one(REDUCE, |n| reduce(n, |x, over| x.abs().sum_over(over))),

@@ -91,7 +91,7 @@ pub fn combined<'g>(
             }
         }
     };
-    Ok(y.cast(dtype))
+    Ok(if float == dtype { y } else { y.floor().cast(dtype) })
 }
 
 fn tensor_scatter<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
