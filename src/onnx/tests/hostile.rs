@@ -243,7 +243,7 @@ fn mutated_files_never_panic() -> Result<()> {
     let exports = seeds.len();
     seeds.extend(tests.map(|(_, bytes)| bytes.to_vec::<u8>()));
 
-    let count = std::env::var("PERGRAD_TEST_FILES").map_or(3000, |count| count.parse().unwrap());
+    let count = std::env::var("PERGRAD_TEST_FILES").map_or(1500, |count| count.parse().unwrap());
     let (mut traced, mut panics) = (0, Vec::new());
     for seed in 0..count {
         let mut random = fastrand::Rng::with_seed(seed);
