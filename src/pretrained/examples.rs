@@ -60,9 +60,8 @@ impl Encoder {
             (Some(labels), None, Some(label)) => labels.target(label)?,
             (Some(_), ..) => {
                 let lack = if prompt.is_some() { "cannot take a prompt" } else { "needs a label" };
-                return Err(error!(Format, "a classifier {lack}").help(
-                    "give each row a `text` and a `label`; put a list in a string: \"[1, 0]\"",
-                ));
+                return Err(error!(Format, "a classifier {lack}")
+                    .help("give each row a `text` and a `label`"));
             }
         };
         if text.is_empty() {

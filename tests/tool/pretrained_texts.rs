@@ -160,9 +160,9 @@ fn a_bad_row_is_named() {
         (&bert, json!(0.5), "not one of the model's 3 classes"),
         (&bert, json!("Good"), "`Good`"),
         (&bert, json!(null), "needs a label"),
-        (&bert, json!("[0, 1, 0]"), "problem_type"),
+        (&bert, json!([0, 1, 0]), "problem_type"),
         (&regression, json!("high"), "not a finite number"),
-        (several.path(), json!("[0, 1]"), "a list of 3"),
+        (several.path(), json!([0, 1]), "a list of 3"),
         (several.path(), json!("[0, 1, 2]"), "from 0 to 1"),
     ];
     for (model, label, phrase) in cases {

@@ -8,7 +8,7 @@ use super::fields::{labels, own_target, target_names};
 use super::format::{self, Contents};
 use super::names::{Names, alike};
 use super::storage::{Spool, Storage};
-use super::tables::{Fault, Purpose, Rows};
+use super::tables::{Fault, Purpose, Rows, Values};
 use crate::error::{Result, ensure, error};
 
 pub(super) const TEXT_NAMES: [&str; 3] = ["text", "prompt", "completion"];
@@ -19,7 +19,7 @@ pub(crate) struct Text {
     pub prompt: Option<String>,
     /// The `text`, or the prompt's `completion`.
     pub text: String,
-    /// A number or the name of a class, as it was written. `None` if its cell is empty or absent.
+    /// A number, a list of them or a class's name, as written. `None` if its cell is empty or absent.
     pub label: Option<String>,
 }
 
@@ -52,7 +52,7 @@ impl Texts {
         loop {
             let prompt = prompt.map(|column| required(&mut rows, column)).transpose()?;
             let text = required(&mut rows, text)?;
-            let label = match label.first().map(|&column| optional(&mut rows, column)) {
+            let label = match label.first().map(|&column| written_label(&mut rows, column)) {
                 // A language model has no use for a column that happens to be called `labels`.
                 Some(Err(_)) if source.target.is_none() => None,
                 label => label.transpose()?.flatten().filter(|label| !label.trim().is_empty()),
@@ -136,6 +136,19 @@ fn text_columns(names: &Names<'_>) -> Result<(Option<usize>, usize)> {
 fn optional(rows: &mut Rows<'_>, column: usize) -> Result<Option<String>> {
     let text = rows.table.text(column).map(|text| text.map(Cow::into_owned));
     text.map_err(|fault| rows.error(&[column], fault))
+}
+
+/// A list of numbers comes as JSON, as it does from a CSV file.
+fn written_label(rows: &mut Rows<'_>, column: usize) -> Result<Option<String>> {
+    optional(rows, column).or_else(|not_text| {
+        let mut list = Values::default();
+        rows.table
+            .numbers(column, &mut list)
+            .ok()
+            .filter(|()| list.shape.len() == 1)
+            .ok_or(not_text)?;
+        Ok(Some(format!("{:?}", Vec::from_iter(list.numbers.iter().map(|it| it.to_f64())))))
+    })
 }
 
 fn required(rows: &mut Rows<'_>, column: usize) -> Result<String> {
