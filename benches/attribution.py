@@ -87,7 +87,7 @@ def labels(tool: Tool, data: Path) -> dict[str, float]:
 
 
 def datamodel(tool: Tool, data: Path) -> dict[str, float]:
-    """Predicts 200 queries' margins after training an MLP on 100 random halves of 2,000 examples."""
+    """Predicts 200 queries' margins after training an MLP on random halves of 2,000 examples."""
     images, given = (tensor[:2000] for tensor in read(data, "train"))
     queries, answers = (tensor[:200] for tensor in read(data, "t10k"))
 
