@@ -26,11 +26,12 @@ from pathlib import Path
 
 import report
 from peers import BATCH, SEQUENCE, UNTIED, Case, Record
-from report import OWN, TASKS
+from report import EXPORTED, OWN, TASKS
 
 ROOT = Path(__file__).resolve().parent.parent
 PEERS = {  # name: (package, tasks)
     OWN: (None, TASKS),
+    EXPORTED: ("onnxscript", TASKS[:3]),
     "torch-eager": ("torch", TASKS[:1]),
     "torch-func": ("torch", TASKS[1:]),
     "torch-compile": ("torch", TASKS),
@@ -78,8 +79,9 @@ def build(*arguments: str) -> dict[str, Path]:
 class Race:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
-        self.prepared: set[str] = set()
-        self.race = args.race or build("--bench", "race")["race"]
+        self.prepared: set[Path] = set()
+        built = {} if args.race and args.pergrad else build("--bench", "race", "--bin", "pergrad")
+        self.race, self.pergrad = args.race or built["race"], args.pergrad or built["pergrad"]
 
     def case(self, workload: str, task: str, peer: str) -> Case:
         args = self.args
@@ -99,20 +101,25 @@ class Race:
         env = {"OMP_NUM_THREADS": str(case.threads)}
         if case.device == "cpu":
             env |= {"JAX_PLATFORMS": "cpu", "GLIBC_TUNABLES": ALLOCATOR if tuned else ""}
-        script = Path(__file__).with_name("peers.py")
-        command = [sys.executable, str(script), json.dumps(asdict(case))]
-        return spawn(command, env, self.args.timeout)
+        script, *rest = ("exported.py", self.pergrad) if case.peer == EXPORTED else ("peers.py",)
+        command = [
+            sys.executable,
+            Path(__file__).with_name(script),
+            json.dumps(asdict(case)),
+            *rest,
+        ]
+        return spawn([*map(str, command)], env, self.args.timeout)
 
-    def reference(self, workload: str) -> Record:
-        """The expected results. Making them also writes the problem for pergrad to read."""
-        case = self.case(workload, "reference", "torch")
-        path = Path(case.folder) / "reference.json"
-        if not (path.exists() and (self.args.reuse or workload in self.prepared)):
+    def prepare(self, workload: str, task: str, peer: str) -> Record:
+        """Run a task that leaves files in the workload's folder, unless it has been run."""
+        case = self.case(workload, task, peer)
+        path = Path(case.folder) / f"{task}.json"
+        if not (path.exists() and (self.args.reuse or path in self.prepared)):
             record = self.run(case)
             if record["status"] != "ok":
-                sys.exit(f"cannot compute the reference for {workload}: {record['detail']}")
+                sys.exit(f"cannot make the {task} of {workload}: {record['detail']}")
             path.write_text(json.dumps(record))
-            self.prepared.add(workload)
+            self.prepared.add(path)
         return dict(json.loads(path.read_text()))
 
     def checked(self, case: Case) -> Record:
@@ -121,8 +128,10 @@ class Race:
             return record | {"status": "skipped", "detail": f"{package} is not installed"}
         if package:
             record["version"] = importlib.metadata.version(package)
-        expected = self.reference(case.workload)[case.task]
-        record |= self.run(case)
+        expected = self.prepare(case.workload, "reference", "torch")[case.task]
+        if case.peer == EXPORTED:
+            self.prepare(case.workload, "export", EXPORTED)
+        record |= self.run(case, tuned=case.peer != EXPORTED)
         if record["status"] != "ok":
             return record
         error = math.dist(record.pop("summary"), expected) / math.hypot(*expected)
@@ -160,20 +169,21 @@ def arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    add("--workload", nargs="+", choices=list(BATCH), default=list(BATCH)[:3])
+    add("--workload", nargs="+", choices=list(BATCH), default=list(BATCH))
     add("--task", nargs="+", choices=TASKS, default=TASKS)
     add("--peer", nargs="+", choices=list(PEERS), default=list(PEERS))
     add("--scale", type=int, default=1, help="batch multiplier")
     add("--sequence", type=int, default=SEQUENCE, help="positions in each example of gpt")
     add("--chunk", type=int, help="the peers' examples per pass, for norms and clipped-sum")
     add("--steps", type=int, default=5, help="fewest timed steps")
-    add("--timeout", type=float, default=150, help="seconds per case")
+    add("--timeout", type=float, default=300, help="seconds per case")
     add("--reuse", action="store_true", help="take what is not run now from the saved records")
     add("--fastest", type=int, metavar="N", help="run each cell's N fastest peers, as saved")
     add("--publish", action="store_true", help="rewrite the tables and the chart under docs/")
     add("--folder", type=Path, default=ROOT / "target/compare", help="for weights and batches")
     add("--json", type=Path, help="where the records are saved (default: in the folder)")
     add("--race", type=Path, help="pergrad's side, built from benches/race.rs (default: build it)")
+    add("--pergrad", type=Path, help="the command, for the ONNX files (default: build it)")
     args = parser.parse_args()
     if args.publish and args.reuse:
         parser.error("a published table comes from one run, so --publish excludes --reuse")
@@ -204,7 +214,7 @@ def main() -> None:
             args.json.write_text(json.dumps(saved, indent=1) + "\n")
     records = saved["records"] if args.reuse else fresh
     print(report.tables(records, saved["gemm"]))
-    if any(r["peer"] == OWN and r["status"] != "ok" for r in fresh):
+    if any(r["peer"] in (OWN, EXPORTED) and r["status"] not in ("ok", "skipped") for r in fresh):
         sys.exit("pergrad failed, or disagreed with the reference")
     if args.publish:
         report.publish(records, saved["gemm"], ROOT / "docs")

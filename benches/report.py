@@ -8,7 +8,7 @@ from pathlib import Path
 
 from peers import BATCH, BLOCKS, HIDDEN, UNTIED, VOCAB, WIDTH, Record
 
-OWN = "pergrad"
+OWN, EXPORTED = "pergrad", "pergrad-onnx"
 TASKS = ("step", "norms", "clipped-sum", "grads")
 
 
@@ -90,7 +90,8 @@ def setting(records: list[Record], rates: dict[str, float]) -> str:
     own = cells(records)[0][0]
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     processor = f"{model[1]}, " if model and own["device"] == "cpu" else ""
-    versions = {r["peer"].split("-")[0]: r["version"] for r in records if "version" in r}
+    versioned = (r for r in records if "version" in r and r["peer"] != EXPORTED)
+    versions = {r["peer"].split("-")[0]: r["version"] for r in versioned}
     return (
         f"Measured on {processor}{own['hardware']}, with "
         + ", ".join(f"{name} {version}" for name, version in versions.items())
@@ -98,6 +99,18 @@ def setting(records: list[Record], rates: dict[str, float]) -> str:
         + ", ".join(f"{rate:.0f} GFLOP/s in {name}" for name, rate in rates.items())
         + "."
     )
+
+
+def exported_rows(records: list[Record]) -> list[list[str]]:
+    rows = []
+    for own, peers in cells(records):
+        if record := timed(records, own["workload"], own["task"]).get(EXPORTED):
+            time = milliseconds(record)
+            ratio = f"**{milliseconds(peers[0]) / time:.2f}**" if peers else "-"
+            speed = [figure(time), ratio, f"{time / milliseconds(own):.2f}"]
+            cost = [f"{record['peak_mib']:,}", f"{record['first_s']:.2f}"]
+            rows.append([f"`{own['workload']}`", own["task"], *speed, *cost])
+    return rows
 
 
 def tables(records: list[Record], rates: dict[str, float]) -> str:
@@ -134,6 +147,9 @@ def tables(records: list[Record], rates: dict[str, float]) -> str:
     speed = ["pergrad, ms", "fastest peer, ms", "times as fast", "over our step", "of GEMM rate"]
     cost = ["pergrad, MiB", "leanest peer, MiB", "first result, s", "fastest peer's, s"]
     parts = [setting(records, rates), table(start + speed, times), table(start + cost, costs)]
+    if rows := exported_rows(records):
+        heading = ["ms", "times as fast", "over pergrad above", "MiB", "one batch, from start, s"]
+        parts += ["As ONNX files, in `pergrad extract`:", table(start + heading, rows)]
     untied = [r for task in TASKS for r in ranked(records, UNTIED, task)]
     if untied:
         parts.append(

@@ -31,6 +31,7 @@ pub(crate) fn compile(trace: &Trace, fuse: bool) -> Result<(Plan, Checks)> {
     let steps = debug_span!("schedule").in_scope(|| schedule::order(&tasks, &groups, steps));
     let mut buffers = tasks.buffers;
     let arena_bytes = debug_span!("plan_memory").in_scope(|| memory::place(&mut buffers, &steps));
+    steps.iter().enumerate().for_each(|(index, step)| tracing::trace!(index, "{step}"));
     tracing::debug!(steps = steps.len(), arena_bytes, "compiled");
     let outputs = trace.outputs.iter().map(|&id| trace.nodes[id].ty.clone()).collect();
     Ok((Plan { buffers, steps, inputs: trace.inputs.clone(), outputs, arena_bytes }, checks))
