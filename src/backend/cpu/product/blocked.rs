@@ -41,7 +41,8 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, gemm: &Gemm, kernel: Micr
     let Gemm { m, n, k, .. } = *gemm;
     let panels = kernel.panels(even_size(k, DEPTH), n);
     let grid = grid::<T>(gemm, panels.width, lowering.threads);
-    let columns = n.div_ceil(panels.width).div_ceil(grid[1]) * panels.width;
+    let lanes = kernel.whole_vectors(1);
+    let columns = n.div_ceil(lanes).div_ceil(grid[1]) * lanes;
 
     let [row_stride, depth_stride] = strides(&gemm.a);
     let packs_a = depth_stride > 1 && columns > panels.width;
@@ -51,7 +52,7 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, gemm: &Gemm, kernel: Micr
     } else {
         (offsets(STRIP, row_stride), offsets(panels.depth, depth_stride))
     };
-    let symmetric = is_gram(gemm) && n > kernel.whole_vectors(1) && k >= LEAST_SYMMETRIC_DEPTH;
+    let symmetric = is_gram(gemm) && n > lanes && k >= LEAST_SYMMETRIC_DEPTH;
     let scratch = [if packs_a { STRIP * panels.depth } else { 0 }, panels.len(columns)];
     let work = Work {
         items: grid.iter().product(),
@@ -74,7 +75,7 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, gemm: &Gemm, kernel: Micr
     let mirror = symmetric.then(|| blocked.gemm.clone());
     lowering.push(work, move |job| blocked.run(job));
     if let Some(gemm) = mirror {
-        lower_mirror::<T>(lowering, gemm, kernel.whole_vectors(1));
+        lower_mirror::<T>(lowering, gemm, lanes);
     }
 }
 
@@ -139,7 +140,7 @@ impl<T: Float> Blocked<T> {
             let [matrix, across, down] = coordinates(item, self.grid);
             let [a, b, c] = operands::<T>(&self.gemm, matrix, job.memory);
             let mut rows = part_in_units(m, ROWS, self.grid[2], down);
-            let columns = part_in_units(n, self.panels.width, self.grid[1], across);
+            let columns = part_in_units(n, self.kernel.whole_vectors(1), self.grid[1], across);
             if self.symmetric {
                 rows.end = rows.end.min(columns.end);
             }
@@ -193,7 +194,8 @@ impl<T: Float> Blocked<T> {
         columns: &Range<usize>,
     ) -> impl Iterator<Item = Range<usize>> {
         let first = columns.start.max(row - row % self.kernel.whole_vectors(1));
-        let whole = columns.end.min(first.next_multiple_of(self.panels.width));
+        let whole = columns.start + (first - columns.start).next_multiple_of(self.panels.width);
+        let whole = whole.min(columns.end);
         [first..whole, whole..columns.end].into_iter().filter(|part| !part.is_empty())
     }
 
