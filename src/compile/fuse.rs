@@ -20,6 +20,9 @@ const MAX_CANDIDATES: usize = 8;
 /// How much more memory may be held across another step for the sake of a merge.
 const SLACK_BYTES: usize = 1 << 20;
 
+/// A reduction of no more points than this is over about as soon as it has been launched.
+const SMALL_POINTS: usize = 1 << 16;
+
 /// The groups, each after those that it needs. Each is sorted, and has several only if they are fusible.
 pub(super) fn group(tasks: &Tasks, fuse: bool) -> Vec<Vec<TaskId>> {
     let mut fusion = Fusion::new(tasks);
@@ -28,6 +31,7 @@ pub(super) fn group(tasks: &Tasks, fuse: bool) -> Vec<Vec<TaskId>> {
         fusion.join_users();
         fusion.join_producers_and_siblings();
         fusion.join_neighbours();
+        fusion.join_small_reductions();
     }
     fusion.members.into_iter().filter(|group| !group.is_empty()).collect()
 }
@@ -120,6 +124,23 @@ impl<'a> Fusion<'a> {
             if self.members[position].iter().all(elementwise)
                 && let Some(other) =
                     latest.insert((self.steps_before[position], self.task(first).len), first)
+            {
+                self.merge(other, first);
+            }
+        }
+    }
+
+    /// Saves launches by merging small reductions over like axes, such as those of a model's biases.
+    fn join_small_reductions(&mut self) {
+        let mut latest: HashMap<[Vec<usize>; 3], TaskId> = HashMap::new();
+        for position in 0..self.members.len() {
+            let members = &self.members[position];
+            let is_small =
+                |&id: &TaskId| self.task(id).is_fusible() && self.task(id).points() <= SMALL_POINTS;
+            if members.iter().all(is_small)
+                && let Some(domain) = Domain::of(self.tasks, members).filter(Domain::has_reduction)
+                && let (first, parts) = (members[0], domain.parts())
+                && let Some(other) = latest.insert(parts, first)
             {
                 self.merge(other, first);
             }

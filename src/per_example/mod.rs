@@ -306,10 +306,18 @@ impl<'g> PerExample<'g> {
     /// The sum over parameters, in the widest of their types.
     fn over_parameters(&self, part: impl Fn(usize, &Gradient<'g>) -> Tensor<'g>) -> Tensor<'g> {
         let dtype = self.gradients.iter().map(Gradient::dtype).max_by_key(|dtype| dtype.size());
+        let dtype = dtype.expect("there is at least one parameter");
+        // Like shapes are added up first, so that their small reductions fuse into one.
+        let mut totals: Vec<(Vec<usize>, Tensor<'g>)> = Vec::new();
         // Last layer first, as the backward pass reaches them.
-        let parts = self.gradients.iter().enumerate().rev();
-        let parts = parts.filter_map(|(index, gradient)| Some(part(index, gradient).cast(dtype?)));
-        total(parts).expect("there is at least one parameter")
+        for (index, gradient) in self.gradients.iter().enumerate().rev() {
+            let (shape, part) = (gradient.one.shape(), part(index, gradient).cast(dtype));
+            match totals.iter_mut().find(|(other, _)| *other == shape || part.rank() > 1) {
+                Some((_, sum)) => *sum += part,
+                None => totals.push((shape, part)),
+            }
+        }
+        total(totals.into_iter().map(|(_, sum)| sum)).expect("there is at least one parameter")
     }
 }
 
