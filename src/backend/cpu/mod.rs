@@ -5,6 +5,7 @@
 //! to the threads of a pool. The order of every sum is set by shapes alone, so results depend
 //! neither on the number of threads nor on which of them takes an item.
 
+mod ahead;
 mod cumsum;
 pub(crate) mod math;
 mod memory;

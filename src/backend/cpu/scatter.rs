@@ -3,7 +3,7 @@
 use super::memory::{carve, carved_bytes};
 use super::pool::{Job, Work, coordinates, part};
 use super::schedule::Lowering;
-use super::simd::{Float, vectorised};
+use super::simd::{Float, prefetch_far, vectorised};
 use super::window::volumes;
 use crate::plan::{ScatterAdd, Unpool};
 
@@ -73,6 +73,8 @@ fn add_compensated<T: Float>(sum: &mut T, error: &mut T, value: T) {
 /// Neighbouring windows often have one winner, so each load of a sum must wait for the stores
 /// before it. This many planes share each wait.
 const INTERLEAVED_PLANES: usize = 8;
+/// A plane of up to a page.
+const SMALL_PLANE: usize = 1024;
 
 pub(super) fn lower_unpool<T: Float>(lowering: &mut Lowering, step: &Unpool) {
     let Unpool { planes, windows, values, indices, result } = *step;
@@ -114,7 +116,14 @@ fn unpool<T: Float, const N: usize>(
     sums.fill(T::ZERO);
     let mut discarded = T::ZERO;
     let (sums, discarded) = (sums.as_mut_ptr(), &raw mut discarded);
+    let spacing = input.div_ceil(output);
     for position in 0..output {
+        // So many short runs hide from the processor that the next planes follow.
+        if input <= SMALL_PLANE {
+            prefetch_far(indices.as_ptr().wrapping_add(N * (output + position)));
+            prefetch_far(values.as_ptr().wrapping_add(N * (output + position)));
+            prefetch_far(sums.wrapping_add(N * (input + position * spacing)));
+        }
         let mut updates = [(discarded, T::ZERO); N];
         for (plane, update) in updates.iter_mut().enumerate() {
             // SAFETY: the slices were cut to `N` planes, and the index is tested.

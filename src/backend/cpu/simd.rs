@@ -223,23 +223,30 @@ pub(super) fn prefetch_run<T>(start: *const T, len: usize) {
 /// # Safety
 ///
 /// As for [`std::ptr::copy_nonoverlapping`]. [`finish_streaming`] must come before any use of `to`.
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_mut))]
 pub(super) unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
     let head = len.min(to.addr().wrapping_neg() % CACHE_LINE);
-    let lines = if cfg!(target_arch = "x86_64") { (len - head) / CACHE_LINE } else { 0 };
-    let tail = head + lines * CACHE_LINE;
+    let mut tail = head;
     // SAFETY: the three parts make up the range, and the middle one is aligned.
     unsafe {
         to.copy_from_nonoverlapping(from, head);
         #[cfg(target_arch = "x86_64")]
-        for line in 0..lines {
-            use std::arch::x86_64::{__m128i, _mm_stream_si128};
-            for quarter in 0..4 {
-                let offset = head + line * CACHE_LINE + quarter * size_of::<__m128i>();
-                let value = from.add(offset).cast::<__m128i>().read_unaligned();
-                _mm_stream_si128(to.add(offset).cast(), value);
-            }
+        if has_avx2() {
+            tail += (len - head) / CACHE_LINE * CACHE_LINE;
+            stream_vectors(from.add(head), to.add(head), tail - head);
         }
         to.add(tail).copy_from_nonoverlapping(from.add(tail), len - tail);
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx")]
+unsafe fn stream_vectors(from: *const u8, to: *mut u8, len: usize) {
+    use std::arch::x86_64::{__m256i, _mm256_stream_si256};
+    let (from, to) = (from.cast::<__m256i>(), to.cast::<__m256i>());
+    for index in 0..len / size_of::<__m256i>() {
+        // SAFETY: the caller vouches for both ranges, and that `to` is aligned.
+        unsafe { _mm256_stream_si256(to.add(index), from.add(index).read_unaligned()) };
     }
 }
 

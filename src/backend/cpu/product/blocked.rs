@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use super::{Microkernel, Panels, Product, ROWS, offsets, operands, strides};
-use crate::backend::cpu::memory::{carve, carved_bytes};
+use crate::backend::cpu::ahead::Ahead;
+use crate::backend::cpu::memory::{Memory, carve, carved_bytes};
 use crate::backend::cpu::pool::{Job, Work, block, blocks, coordinates, even_size, part};
 use crate::backend::cpu::schedule::Lowering;
 use crate::backend::cpu::simd::{Float, prefetch_run};
@@ -130,73 +131,141 @@ fn grid<T>(gemm: &Gemm, panel_width: usize, threads: usize) -> [usize; 3] {
     [matrices, across, down]
 }
 
+/// A rectangle of a result, and a block of the depth. The pointers are to its first elements.
+struct Block<T> {
+    a: *const T,
+    b: *const T,
+    c: *mut T,
+    rows: Range<usize>,
+    columns: Range<usize>,
+    depths: Range<usize>,
+}
+
 impl<T: Float> Blocked<T> {
     fn run(&self, job: Job) {
-        let Gemm { m, n, k, .. } = self.gemm;
         let [packed_a, packed_b] = carve::<T, 2>(job.scratch, self.scratch);
+        let count = self.gemm.k.div_ceil(self.panels.depth);
+        let at = |index: usize| self.block(index / count, index % count, job.memory);
+        let total = self.grid.iter().product::<usize>() * count;
+        let mut block = at(job.items.start * count);
+        for index in job.items.start * count..job.items.end * count {
+            // The item after a job's last is most often the same thread's next.
+            let next = at((index + 1) % total);
+            // SAFETY: the scratch was sized for the largest block, and the item is this job's.
+            unsafe { self.multiply(&block, &next, packed_a, packed_b) };
+            block = next;
+        }
+    }
+
+    fn block(&self, item: usize, index: usize, memory: &Memory) -> Block<T> {
+        let Gemm { m, n, k, .. } = self.gemm;
         let ([a_row, a_depth], [b_depth, b_column]) =
             (strides(&self.gemm.a), strides(&self.gemm.b));
-        for item in job.items {
-            let [matrix, across, down] = coordinates(item, self.grid);
-            let [a, b, c] = operands::<T>(&self.gemm, matrix, job.memory);
-            let mut rows = part_in_units(m, ROWS, self.grid[2], down);
-            let columns = part_in_units(n, self.kernel.whole_vectors(1), self.grid[1], across);
-            if self.symmetric {
-                rows.end = rows.end.min(columns.end);
+        let [matrix, across, down] = coordinates(item, self.grid);
+        let [a, b, c] = operands::<T>(&self.gemm, matrix, memory);
+        let mut rows = part_in_units(m, ROWS, self.grid[2], down);
+        let columns = part_in_units(n, self.kernel.whole_vectors(1), self.grid[1], across);
+        if self.symmetric {
+            rows.end = rows.end.min(columns.end);
+        }
+        let depths = block(k, self.panels.depth, index);
+        Block {
+            a: a.wrapping_add(rows.start * a_row + depths.start * a_depth),
+            b: b.wrapping_add(depths.start * b_depth + columns.start * b_column),
+            c: c.wrapping_add(rows.start * self.gemm.c.leading + columns.start),
+            rows,
+            columns,
+            depths,
+        }
+    }
+
+    /// The extent and the stride of each axis of a block of `b`.
+    fn b_axes(&self, block: &Block<T>) -> [(usize, usize); 2] {
+        let [down, across] = strides(&self.gemm.b);
+        [(block.depths.len(), down), (block.columns.len(), across)]
+    }
+
+    /// The strips of `a` and of `c` that start this many rows into a block.
+    fn strips_ahead(&self, block: &Block<T>, first: usize) -> [Ahead; 2] {
+        let rows = STRIP.min(block.rows.len() - first);
+        let strip = |start: *const T, [down, across]: [usize; 2], len| {
+            Ahead::matrix(start.wrapping_add(first * down), (rows, down), (len, across))
+        };
+        [
+            strip(block.a, strides(&self.gemm.a), block.depths.len()),
+            strip(block.c, strides(&self.gemm.c), block.columns.len()),
+        ]
+    }
+
+    /// Computes a block, and fetches the first operands of the `next` meanwhile.
+    ///
+    /// # Safety
+    ///
+    /// The scratch must have room for the block, and nothing else may be using its part of `c`.
+    unsafe fn multiply(
+        &self,
+        block: &Block<T>,
+        next: &Block<T>,
+        packed_a: &mut [T],
+        packed_b: &mut [T],
+    ) {
+        let (Block { rows, columns, depths, .. }, [down, across]) = (block, self.b_axes(block));
+        // SAFETY: the block is part of `b`.
+        unsafe { self.panels.pack(block.b, packed_b.as_mut_ptr(), down, across) };
+        let [down, across] = self.b_axes(next);
+        let mut ahead = [Ahead::default(), Ahead::default(), Ahead::matrix(next.b, down, across)];
+        for strip in blocks(rows.len(), STRIP) {
+            let mut a = block.a.wrapping_add(strip.start * strides(&self.gemm.a)[0]);
+            if self.packs_a {
+                // SAFETY: the strip is part of `a`, whose columns are contiguous.
+                unsafe { self.pack_strip(a, strip.len(), depths.len(), packed_a) };
+                a = packed_a.as_ptr();
             }
-            for depths in blocks(k, self.panels.depth) {
-                let b = b.wrapping_add(depths.start * b_depth + columns.start * b_column);
-                let (down, across) = ((depths.len(), b_depth), (columns.len(), b_column));
-                // SAFETY: the block is part of `b`, and the scratch was sized for the largest one.
-                unsafe { self.panels.pack(b, packed_b.as_mut_ptr(), down, across) };
-                for strip in blocks(rows.len(), STRIP) {
-                    let row = rows.start + strip.start;
-                    let mut a = a.wrapping_add(row * a_row + depths.start * a_depth);
-                    if self.packs_a {
-                        // SAFETY: the strip is part of `a`, whose columns are contiguous.
-                        unsafe { self.pack_strip(a, strip.len(), depths.len(), packed_a) };
-                        a = packed_a.as_mut_ptr();
-                    }
-                    let multiply = |tiles: Range<usize>, part: Range<usize>| {
-                        let product = Product {
-                            a,
-                            a_rows: &self.a_rows[tiles.clone()],
-                            a_depths: &self.a_depths[..depths.len()],
-                            b: packed_b[self.panels.column(part.start - columns.start)..].as_ptr(),
-                            panels: self.panels,
-                            columns: part.len(),
-                            c: c.wrapping_add(row * self.gemm.c.leading + part.start),
-                            c_rows: &self.c_rows[tiles],
-                            accumulate: depths.start > 0,
-                        };
-                        // SAFETY: the tables match the operands, and this part of `c` is the
-                        // item's.
-                        unsafe { self.kernel.multiply(&product) };
-                    };
-                    if !self.symmetric {
-                        multiply(0..strip.len(), columns.clone());
-                        continue;
-                    }
-                    for tile in blocks(strip.len(), ROWS) {
-                        for part in self.upper_parts(row + tile.start, &columns) {
-                            multiply(tile.clone(), part);
-                        }
-                    }
+            [ahead[0], ahead[1]] = match strip.end < rows.len() {
+                _ if self.symmetric => Default::default(),
+                true => self.strips_ahead(block, strip.end),
+                false => self.strips_ahead(next, 0),
+            };
+            // Any sooner, and the next block of `b` would only crowd the cache.
+            let is_late = rows.len() - strip.start <= 2 * STRIP;
+            let multiply = |tiles: Range<usize>, part: Range<usize>| {
+                let product = Product {
+                    a,
+                    a_rows: &self.a_rows[tiles.clone()],
+                    a_depths: &self.a_depths[..depths.len()],
+                    b: packed_b[self.panels.column(part.start)..].as_ptr(),
+                    panels: self.panels,
+                    columns: part.len(),
+                    c: block.c.wrapping_add(strip.start * self.gemm.c.leading + part.start),
+                    c_rows: &self.c_rows[tiles],
+                    accumulate: depths.start > 0,
+                    ahead: &ahead[..2 + usize::from(is_late)],
+                };
+                // SAFETY: the tables match the operands, and the caller vouches for `c`.
+                unsafe { self.kernel.multiply(&product) };
+            };
+            if !self.symmetric {
+                multiply(0..strip.len(), 0..columns.len());
+                continue;
+            }
+            for tile in blocks(strip.len(), ROWS) {
+                for part in self.upper_parts(rows.start + strip.start + tile.start, columns) {
+                    multiply(tile.clone(), part);
                 }
             }
         }
     }
 
-    /// The columns from the vector that holds a row's diagonal: the rest of its panel, and the others.
+    /// Among `columns`, those from the vector that holds a row's diagonal: the rest of its panel,
+    /// and the later panels.
     fn upper_parts(
         &self,
         row: usize,
         columns: &Range<usize>,
     ) -> impl Iterator<Item = Range<usize>> {
-        let first = columns.start.max(row - row % self.kernel.whole_vectors(1));
-        let whole = columns.start + (first - columns.start).next_multiple_of(self.panels.width);
-        let whole = whole.min(columns.end);
-        [first..whole, whole..columns.end].into_iter().filter(|part| !part.is_empty())
+        let first = (row - row % self.kernel.whole_vectors(1)).saturating_sub(columns.start);
+        let whole = columns.len().min(first.next_multiple_of(self.panels.width));
+        [first..whole, whole..columns.len()].into_iter().filter(|part| !part.is_empty())
     }
 
     /// Copies rows of a transposed `a` so that each tile's elements are together.
@@ -207,7 +276,7 @@ impl<T: Float> Blocked<T> {
     unsafe fn pack_strip(&self, a: *const T, rows: usize, depth: usize, packed: &mut [T]) {
         let (packed, _) = packed.as_chunks_mut::<ROWS>();
         for p in 0..depth {
-            prefetch_run(a.wrapping_add((p + 16) * self.gemm.a.leading), rows);
+            prefetch_run(a.wrapping_add((p + 4) * self.gemm.a.leading), rows);
             // SAFETY: this is one column of the strip.
             let column =
                 unsafe { std::slice::from_raw_parts(a.add(p * self.gemm.a.leading), rows) };

@@ -11,12 +11,16 @@ use std::array::from_fn;
 use std::slice;
 
 use super::vector::{self, Vector};
+use crate::backend::cpu::ahead::Ahead;
 use crate::backend::cpu::memory::CACHE_LINE;
 use crate::backend::cpu::simd::{Float, InstructionSet, prefetch, vectorised};
 use crate::backend::cpu::strided::{self, Axis};
 
 /// The height of a tile. Two vectors wide, that fills 16 registers; four wide, it fills 32.
 pub(in crate::backend::cpu) const ROWS: usize = 6;
+
+/// A tile fetches a run of each [`Ahead`] whenever it has gone through this much of its panel.
+const BYTES_BETWEEN_FETCHES: usize = 4096;
 
 /// `c[c_rows[i] + j]` is the sum over `p` of `a[a_rows[i] + a_depths[p]] * b(p, j)`.
 pub(in crate::backend::cpu) struct Product<'a, T> {
@@ -31,6 +35,7 @@ pub(in crate::backend::cpu) struct Product<'a, T> {
     pub c_rows: &'a [usize],
     /// Adds to `c`, where otherwise it is overwritten.
     pub accumulate: bool,
+    pub ahead: &'a [Ahead],
 }
 
 /// A packed layout: element `(p, j)` is at `(j / width * depth + p) * width + j % width`.
@@ -250,18 +255,23 @@ impl<T: Float> Tile<T> {
             let zero = V::splat(T::ZERO);
             let mut sums = [[zero; N]; ROWS];
             let mut b = self.b;
-            for &depth in product.a_depths {
-                let mut right = [zero; N];
-                for vector in 0..N {
-                    right[vector] = V::load(b.add(vector * V::LANES));
+            for depths in product.a_depths.chunks(BYTES_BETWEEN_FETCHES / size_of::<[V; N]>()) {
+                for ahead in product.ahead {
+                    ahead.fetch();
                 }
-                for row in 0..ROWS {
-                    let left = V::splat(*self.a[row].add(depth));
+                for &depth in depths {
+                    let mut right = [zero; N];
                     for vector in 0..N {
-                        sums[row][vector] = left.mul_add(right[vector], sums[row][vector]);
+                        right[vector] = V::load(b.add(vector * V::LANES));
                     }
+                    for row in 0..ROWS {
+                        let left = V::splat(*self.a[row].add(depth));
+                        for vector in 0..N {
+                            sums[row][vector] = left.mul_add(right[vector], sums[row][vector]);
+                        }
+                    }
+                    b = b.wrapping_add(product.panels.width);
                 }
-                b = b.wrapping_add(product.panels.width);
             }
             if self.columns < N * V::LANES {
                 // A copy, so that `sums` itself never needs an address and can live in registers.

@@ -159,6 +159,7 @@ fn check_microkernel<T: Float>(set: InstructionSet) {
                 c: c.as_mut_ptr(),
                 c_rows: &offsets(rows, columns),
                 accumulate: true,
+                ahead: &[],
             });
         }
         let sum = |i: usize, j: usize| {

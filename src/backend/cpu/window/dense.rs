@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::bands::{Band, Bands};
 use super::volumes;
+use crate::backend::cpu::ahead::Ahead;
 use crate::backend::cpu::memory::{CACHE_LINE, Memory};
 use crate::backend::cpu::pool::even_size;
 use crate::backend::cpu::product::Microkernel;
@@ -85,6 +86,22 @@ impl<T: Float> Dense<T> {
 
     pub fn output_image(&self) -> usize {
         self.conv.output_channels * self.output_plane
+    }
+
+    /// Some whole images of the input and as many of the output, from these on.
+    pub fn ahead(
+        &self,
+        memory: &Memory,
+        filter: Filter,
+        [input, output]: [usize; 2],
+        count: usize,
+    ) -> [Ahead; 2] {
+        // With groups, a filter's planes are only a part of each image.
+        let count = if self.conv.groups == 1 { count } else { 0 };
+        [
+            Ahead::contiguous(self.input(memory, filter, input, 0), count * self.input_image()),
+            Ahead::contiguous(self.output(memory, filter, output, 0), count * self.output_image()),
+        ]
     }
 
     /// How many of `channels` an item computes: whole panels of this width.

@@ -48,6 +48,7 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, dense: Dense<T>) {
             if channel_block == 0 || item == items.start {
                 frames.fill(&dense, memory, (filter, &bands, band), &images, &(0..dense.inputs));
             }
+            let ahead = dense.ahead(memory, filter, [images.end, images.start], images.len());
             let first_panel = index * panels.len(dense.outputs) + panels.len(columns.start);
             for depths in blocks(patch.len(), even_size(patch.len(), DEPTH)) {
                 let product = Product {
@@ -59,6 +60,7 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, dense: Dense<T>) {
                     c: results.as_mut_ptr(),
                     c_rows: &result_rows,
                     accumulate: depths.start > 0,
+                    ahead: if grid[0] * grid[3] == 1 { &ahead } else { &[] },
                     a_depths: &patch[depths],
                 };
                 // SAFETY: the tables index the frames and the results, and the weights are packed.

@@ -74,6 +74,7 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, dense: Dense<T>) {
                 };
             }
 
+            let ahead = dense.ahead(memory, filter, [images.start, images.end], images.len());
             frames.fill(T::ZERO);
             let first_panel = index * panels.len(joined * dense.inputs) + panels.len(columns.start);
             let width = if joined > 1 {
@@ -95,6 +96,7 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, dense: Dense<T>) {
                             c: frames[offset * channels..].as_mut_ptr(),
                             c_rows: &frame_rows[strip.clone()],
                             accumulate: true,
+                            ahead: if grid[2] * grid[3] == 1 { &ahead } else { &[] },
                         };
                         // SAFETY: the tables index the scratch, and the weights are packed.
                         unsafe { dense.kernel.multiply(&product) };

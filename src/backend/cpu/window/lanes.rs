@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::bands::{Band, Bands};
 use super::volumes;
+use crate::backend::cpu::ahead::Ahead;
 use crate::backend::cpu::memory::Memory;
 use crate::backend::cpu::pool::{block, coordinates};
 use crate::backend::cpu::simd::{Float, LANES};
@@ -62,6 +63,23 @@ impl Planes {
                 new_band: planes == 0 || item == items.start,
             }
         })
+    }
+}
+
+impl Piece<'_> {
+    /// The next item's inputs, if items are whole planes.
+    pub fn next_inputs<T>(&self, memory: &Memory, region: Region) -> Ahead {
+        self.ahead::<T>(memory, region, self.planes.end, self.all.input_plane)
+    }
+
+    /// This item's outputs, likewise.
+    pub fn outputs_ahead<T>(&self, memory: &Memory, region: Region) -> Ahead {
+        self.ahead::<T>(memory, region, self.planes.start, self.all.output_plane)
+    }
+
+    fn ahead<T>(&self, memory: &Memory, region: Region, first: usize, plane: usize) -> Ahead {
+        let planes = if self.all.bands.bands.len() == 1 { LANES } else { 0 };
+        Ahead::contiguous(memory.at::<T>(region, first * plane), planes * plane)
     }
 }
 

@@ -12,6 +12,8 @@ use crate::backend::cpu::strided::Axis;
 use crate::backend::cpu::strided::for_each_point;
 use crate::plan::MaxPool;
 
+const WINDOWS_BETWEEN_FETCHES: usize = 8;
+
 pub(in crate::backend::cpu) fn lower<T: Float>(lowering: &mut Lowering, step: &MaxPool) {
     let MaxPool { planes, windows, input, values, indices } = *step;
     let spacing: usize = windows.iter().map(|window| window.stride).product();
@@ -34,8 +36,18 @@ pub(in crate::backend::cpu) fn lower<T: Float>(lowering: &mut Lowering, step: &M
             unsafe { piece.read_inputs(memory, input, frame) };
             let positions = &planes.bands.positions[..piece.band.outputs.len()];
             let (frame, sources, taps) = (&*frame, &*sources, &planes.bands.taps[..]);
-            let results = maxima.iter_mut().zip(&mut *winners);
-            vectorised!(for (&position, (maximum, winner)) in positions.iter().zip(results) {
+            let ahead = [
+                piece.next_inputs::<T>(memory, input),
+                piece.outputs_ahead::<T>(memory, values),
+                indices.map(|at| piece.outputs_ahead::<i32>(memory, at)).unwrap_or_default(),
+            ];
+            let results = positions.iter().zip(maxima.iter_mut().zip(&mut *winners));
+            vectorised!(for (index, (&position, (maximum, winner))) in results.enumerate() {
+                if index % WINDOWS_BETWEEN_FETCHES == 0 {
+                    for ahead in &ahead {
+                        ahead.fetch();
+                    }
+                }
                 (*maximum, *winner) = pool(frame, sources, position, taps);
             });
             // SAFETY: these are the step's results.

@@ -78,6 +78,7 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, dense: Dense<T>) {
                         )
                     };
                 }
+                let ahead = dense.ahead(memory, filter, [images.end; 2], images.len());
                 let depth = images.len() * outputs.len();
                 for depths in blocks(depth, even_size(depth, DEPTH)) {
                     let product = Product {
@@ -90,6 +91,7 @@ pub(super) fn lower<T: Float>(lowering: &mut Lowering, dense: Dense<T>) {
                         c: results.as_mut_ptr(),
                         c_rows: &result_rows,
                         accumulate,
+                        ahead: if piece_grid[0] * grid[2] * grid[3] == 1 { &ahead } else { &[] },
                     };
                     // SAFETY: the tables index the scratch, and the gradients were just packed.
                     unsafe { dense.kernel.multiply(&product) };
