@@ -29,18 +29,15 @@ impl Fields {
         ensure!(!slots.is_empty(), InvalidArgument, "the model has no inputs to give the data to");
         let names = target_names(source).chain(slots.iter().map(|slot| slot.name.as_str()));
         let purpose = Purpose { names: names.collect(), texts: false };
-        let (mut fields, is_whole) = match format::open(&source.path, &purpose)? {
-            Contents::Arrays(mut arrays) => (Self::of_arrays(&mut *arrays, source, slots)?, true),
+        let mut fields = match format::open(&source.path, &purpose)? {
+            Contents::Arrays(mut arrays) => Self::of_arrays(&mut *arrays, source, slots)?,
             Contents::Table(table) => {
-                let rows = Rows::new(table, &source.path, source.max_examples())?;
-                let fields = Self::of_table(rows, source, slots)?;
-                let is_whole = fields.len < source.max_examples();
-                (fields, is_whole)
+                Self::of_table(Rows::new(table, &source.path, source.max_rows())?, source, slots)?
             }
         };
         if let Some(path) = &source.labels {
             let first = &fields.inputs[0];
-            fields.target = Ok(labels(path, source, (&first.title(), first.len), is_whole)?);
+            fields.target = Ok(labels(path, source, (&first.title(), first.len))?);
         }
         Ok(fields)
     }
@@ -91,6 +88,7 @@ impl Fields {
     }
 
     fn of_table(mut rows: Rows<'_>, source: &Source, slots: &[Slot]) -> Result<Self> {
+        warn_if_first_row_may_be_names(&mut rows);
         let target = own_target(&rows.names, source)?;
         let (columns, takes_all) = match slots {
             [slot] => features(&mut rows, slot, &target, source)?,
@@ -129,7 +127,7 @@ impl Fields {
         let (len, origin, names) = rows.finish()?;
         let finish = |field: Field| field.finish(len, &origin, &names);
         let inputs = inputs.into_iter().map(finish).collect::<Result<_>>()?;
-        Ok(Self { len, inputs, target: target.and_then(finish) })
+        Ok(Self { len: len.min(source.max_examples()), inputs, target: target.and_then(finish) })
     }
 }
 
@@ -141,6 +139,18 @@ fn missing_input(names: &Names<'_>, slot: &Slot) -> Error {
     match names.all.is_empty() {
         true => error!(Format, "{} has no named tensor {wanted}", names.path.display()),
         false => names.missing(&wanted),
+    }
+}
+
+/// A row of `0,1,2` is taken for pandas' names, but a shorter one is as likely to be an example.
+fn warn_if_first_row_may_be_names(Rows { table, names, .. }: &mut Rows<'_>) {
+    let is_short = !table.has_header() && names.all.len() < 3;
+    let is_name = |(at, name): (_, &String)| matches!(table.text(at), Ok(Some(it)) if it == *name);
+    if is_short && names.all.iter().enumerate().all(is_name) {
+        let (path, row) = (names.path.display(), quoted(&names.all.join(",")));
+        tracing::warn!(
+            "{path}: took the first row, {row}, for an example; if it is a header, use words in it"
+        );
     }
 }
 
@@ -197,14 +207,7 @@ fn features(
 }
 
 /// The targets in a file of their own, for the named `data` of so many examples.
-///
-/// Unless `is_whole`, that is only the number within the source's limit.
-pub(super) fn labels(
-    path: &Path,
-    source: &Source,
-    data: (&str, usize),
-    is_whole: bool,
-) -> Result<Column> {
+pub(super) fn labels(path: &Path, source: &Source, data: (&str, usize)) -> Result<Column> {
     let chosen = source.target.as_deref();
     let choose =
         |names: &Names<'_>, rest: Vec<usize>, takes_all: bool| match names.target(chosen)? {
@@ -232,9 +235,7 @@ pub(super) fn labels(
             field.finish(len, &origin, &names)?
         }
     };
-    if is_whole || column.len < data.1 {
-        check_len(&column, data)?;
-    }
+    check_len(&column, data)?;
     Ok(column)
 }
 

@@ -29,8 +29,8 @@ pub(crate) struct Numbers {
 impl Numbers {
     pub fn open(source: &Source, slots: &[Slot]) -> Result<Self> {
         let Fields { len, inputs, target } = Fields::open(source, slots)?;
-        if source.normalize.is_some() && !slots.iter().any(|slot| slot.dtype.is_float()) {
-            tracing::warn!("`--normalize` does nothing: the model has no floating-point input");
+        if source.normalize.is_some() {
+            warn_of_normalizing(slots, &inputs, target.as_ref().ok());
         }
         let feed = |(column, slot): (Column, &Slot)| {
             let ty = TensorType::new(slot.dtype, input_shape(&column, slot)?);
@@ -52,9 +52,24 @@ impl Numbers {
             let column = column?;
             feeds.push(Feed { ty: target.check(&column, len)?, column, normalize: None });
         } else if has_labels_file {
-            tracing::warn!("`--labels` does nothing: this loss has no target");
+            tracing::warn!("--labels has no effect: this loss has no target");
         }
         Ok(Box::new(Feeds { len, feeds }))
+    }
+}
+
+/// Says where `--normalize` may not do what was meant.
+fn warn_of_normalizing(slots: &[Slot], inputs: &[Column], target: Option<&Column>) {
+    let floats: Vec<_> = slots.iter().zip(inputs).filter(|it| it.0.dtype.is_float()).collect();
+    let names: Vec<_> = floats.iter().map(|(slot, _)| quoted(&slot.name)).collect();
+    match names.len() {
+        0 => tracing::warn!("--normalize has no effect: the model has no floating-point input"),
+        1 => {}
+        _ => tracing::warn!("--normalize changes each of the inputs {}", names.join(", ")),
+    }
+    let target = target.map(Column::title);
+    if let Some(title) = target.filter(|title| floats.iter().any(|it| it.1.title() == *title)) {
+        tracing::warn!("{title} is normalized as an input, but not as the target");
     }
 }
 

@@ -44,31 +44,25 @@ impl Samples {
         source.check()?;
         let (path, limit) = (source.path.as_path(), source.max_examples());
         let names = target_names(source).chain(TEXT_NAMES).collect();
-        let (mut samples, len, is_whole) =
-            match format::open(path, &Purpose { names, texts: false })? {
-                Contents::Arrays(mut arrays) => {
-                    let names = Names { path, noun: "tensor", all: arrays.names() };
-                    let target = own_target(&names, source)?.pop();
-                    let label = target.map(|index| arrays.column(index, limit)).transpose()?;
-                    let indices =
-                        (0..names.all.len().max(1)).filter(|&index| Some(index) != target);
-                    let name = |index: usize| names.all.get(index).cloned().unwrap_or_default();
-                    let parts =
-                        indices.map(|index| Ok((name(index), arrays.column(index, limit)?)));
-                    let (samples, len) = Self::of_columns(parts.collect(), label, examples, limit)?;
-                    (samples, len, true)
-                }
-                Contents::Table(table) if has_texts(table.names()) => {
-                    return Self::of_texts(&Texts::open(source)?, examples);
-                }
-                Contents::Table(table) => {
-                    let samples = Self::of_table(Rows::new(table, path, limit)?, source, examples)?;
-                    let len = samples.len;
-                    (samples, len, len < limit)
-                }
-            };
+        let (mut samples, len) = match format::open(path, &Purpose { names, texts: false })? {
+            Contents::Arrays(mut arrays) => {
+                let names = Names { path, noun: "tensor", all: arrays.names() };
+                let target = own_target(&names, source)?.pop();
+                let label = target.map(|index| arrays.column(index, limit)).transpose()?;
+                let indices = (0..names.all.len().max(1)).filter(|&index| Some(index) != target);
+                let name = |index: usize| names.all.get(index).cloned().unwrap_or_default();
+                let parts = indices.map(|index| Ok((name(index), arrays.column(index, limit)?)));
+                Self::of_columns(parts.collect(), label, examples, limit)?
+            }
+            Contents::Table(table) if has_texts(table.names()) => {
+                return Self::of_texts(&Texts::open(source)?, examples);
+            }
+            Contents::Table(table) => {
+                Self::of_table(Rows::new(table, path, source.max_rows())?, source, examples)?
+            }
+        };
         if let Some(file) = &source.labels {
-            let labels = labels(file, source, (&path.display().to_string(), len), is_whole)?;
+            let labels = labels(file, source, (&path.display().to_string(), len))?;
             for (sample, &example) in samples.chosen.iter_mut().zip(examples) {
                 if let Some(sample) = sample {
                     sample.label = Some(row(&labels, example)?);
@@ -112,11 +106,13 @@ impl Samples {
         Ok((samples?, len))
     }
 
-    fn of_table(mut rows: Rows<'_>, source: &Source, examples: &[usize]) -> Result<Self> {
+    /// Also returns the number of rows that were read.
+    fn of_table(mut rows: Rows<'_>, source: &Source, examples: &[usize]) -> Result<(Self, usize)> {
         let target = own_target(&rows.names, source)?;
         let mut features = rows.data_columns();
         features.retain(|column| !target.contains(column));
         let mut wanted: Vec<_> = examples.iter().copied().zip(0..).collect();
+        wanted.retain(|&(example, _)| example < source.max_examples());
         wanted.sort_unstable_by(|a, b| b.cmp(a));
 
         let mut chosen = vec![None; examples.len()];
@@ -132,7 +128,8 @@ impl Samples {
                 break;
             }
         }
-        Ok(Self { len: rows.finish()?.0, chosen })
+        let (len, ..) = rows.finish()?;
+        Ok((Self { len: len.min(source.max_examples()), chosen }, len))
     }
 
     fn new(len: usize, examples: &[usize], get: impl Fn(usize) -> Result<Sample>) -> Result<Self> {

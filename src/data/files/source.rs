@@ -64,6 +64,11 @@ impl Source {
         self.limit.unwrap_or(usize::MAX)
     }
 
+    /// How far a table is read. Only the whole of it can show that its labels are not a row out.
+    pub(super) fn max_rows(&self) -> usize {
+        if self.labels.is_some() { usize::MAX } else { self.max_examples() }
+    }
+
     pub(super) fn check(&self) -> Result<()> {
         ensure!(self.limit != Some(0), InvalidArgument, "`--limit` must be at least 1");
         let (mean, std) = self.normalize.unwrap_or((0.0, 1.0));

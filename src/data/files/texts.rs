@@ -42,7 +42,7 @@ impl Texts {
             let error = error!(Format, "{} holds arrays, but the model reads text", path.display());
             return Err(error.help("use JSON Lines, CSV or Parquet with a `text` column"));
         };
-        let mut rows = Rows::new(table, path, source.max_examples())?;
+        let mut rows = Rows::new(table, path, source.max_rows())?;
         let (prompt, text) = text_columns(&rows.names)?;
         let label = own_target(&rows.names, source)?;
         ensure!(label.len() <= 1, InvalidArgument, "a text has one label: name one column");
@@ -67,10 +67,9 @@ impl Texts {
         }
 
         let (len, origin, _) = rows.finish()?;
-        let (title, is_whole) = (path.display().to_string(), len < source.max_examples());
-        let labels =
-            source.labels.as_ref().map(|path| labels(path, source, (&title, len), is_whole));
-        let labels = labels.transpose()?;
+        let title = path.display().to_string();
+        let labels = source.labels.as_ref().map(|path| labels(path, source, (&title, len)));
+        let (labels, len) = (labels.transpose()?, len.min(source.max_examples()));
         if let Some(labels) = &labels {
             let (title, shape) = (labels.title(), &labels.shape);
             ensure!(

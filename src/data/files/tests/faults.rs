@@ -1,7 +1,7 @@
 //! Bad files are refused, with the place, the value and what was expected.
 
 use super::*;
-use crate::data::files::limits;
+use crate::data::files::{Samples, Texts, limits};
 
 #[test]
 fn a_bad_table_is_refused_with_its_line() {
@@ -101,14 +101,24 @@ fn arrays_that_do_not_fit_are_refused() {
     assert_says(with(Target::Classes { shape: vec![], count: 2 }), &["row 0", "0 to 1, got 2"]);
     assert_says(with(Target::Probabilities { shape: vec![1] }), &["row 0", "0 to 1, got 2.0"]);
     assert_says(with(Target::Values { shape: vec![4] }), &["tensor `target`", "[]", "[4]"]);
+    let per_pixel = Source::new(fixture("pairs/x.npy")).labels(fixture("pairs/x.npy"));
+    let classes_first = Target::Classes { shape: vec![7, 2], count: 3 };
+    assert_says(read(&per_pixel, &[x(DType::F32)], classes_first), &["movedim(1, -1)"]);
     assert_says(classify(&source.clone().normalize(0.0, 0.0), &[6]), &["--normalize"]);
     assert_says(classify(&source.limit(0), &[6]), &["--limit"]);
 
     let (x, folder) = (Source::new(fixture("pairs/x.npy")), Folder::new());
     assert_says(classify(&x, &[6]), &["x.npy has no targets", "--labels"]);
     // Even a limit does not hide that the labels are shifted by a row.
-    let shifted = x.labels(folder.path("y.csv", "0\n2\n0\n1\n1\n0\n")).limit(2);
-    assert_says(classify(&shifted, &[6]), &["5 rows in", "6 rows in", "header"]);
+    let labels = folder.path("y.csv", "0\n2\n0\n1\n1\n0\n");
+    let phrases = ["5 rows in", "6 rows in", "header"];
+    let table = folder.source("x.csv", "9,8,7,6,5,4\n".repeat(5));
+    for shifted in [x, table].map(|source| source.labels(&labels).limit(2)) {
+        assert_says(classify(&shifted, &[6]), &phrases);
+        assert_says(Samples::read(&shifted, &[0]), &phrases);
+    }
+    let texts = folder.source("texts.csv", "text\na\nb\nc\nd\ne\n");
+    assert_says(Texts::open(&texts.labels(&labels).limit(2)), &phrases);
 }
 
 #[test]
