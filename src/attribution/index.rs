@@ -16,6 +16,8 @@ use crate::extract::{Gradients, Loaded, Output};
 pub(super) struct Index {
     file: File,
     start: u64,
+    /// The rows whose loss is not finite, in order. A saved projection of theirs may be.
+    voided: Vec<usize>,
     pub rows: usize,
     pub dimensions: usize,
     pub seed: u64,
@@ -53,7 +55,9 @@ impl Index {
         );
         let file = File::open(path).map_err(|cause| error!(Io, "cannot read {name}: {cause}"))?;
         let rows = rows.min(limit.unwrap_or(rows));
-        Ok(Self { file, start: saved.arrays.locate(tensor).2, rows, dimensions, seed })
+        let losses = saved.arrays.read("loss")?.to_vec::<f32>().into_iter().enumerate();
+        let voided = losses.filter_map(|(row, loss)| (!loss.is_finite()).then_some(row)).collect();
+        Ok(Self { file, start: saved.arrays.locate(tensor).2, voided, rows, dimensions, seed })
     }
 
     /// Projects every example into a file in `folder` that has no name, and so never outlives the job.
@@ -72,7 +76,7 @@ impl Index {
             })
         };
         loaded.sweep(examples, |gradients| gradients.project(dimensions, seed), keep)?;
-        Ok(Self { file, start: 0, rows: examples.len(), dimensions, seed })
+        Ok(Self { file, start: 0, voided: Vec::new(), rows: examples.len(), dimensions, seed })
     }
 
     pub fn read(&self, rows: Range<usize>) -> Result<Array> {
@@ -82,6 +86,12 @@ impl Index {
         file.seek(SeekFrom::Start(start))
             .and_then(|_| file.read_exact(array.bytes_mut()))
             .map_err(failed)?;
+        let values = bytemuck::cast_slice_mut::<_, f32>(array.bytes_mut());
+        for (row, values) in rows.zip(values.chunks_mut(self.dimensions)) {
+            if self.voided.binary_search(&row).is_ok() {
+                values.fill(f32::NAN);
+            }
+        }
         Ok(array)
     }
 }

@@ -8,7 +8,7 @@ use super::run::NotFinite;
 use super::whitening::whitening;
 use super::{Method, Scoring};
 use crate::array::{Array, DType};
-use crate::error::Result;
+use crate::error::{Bytes, Result, error};
 use crate::extract::{Loaded, overlap};
 use crate::graph::{Graph, Tensor, Variable};
 use crate::runtime::{Program, Store};
@@ -67,6 +67,16 @@ pub(super) fn rank(
         job.report_progress(some.end, queries.rows);
     }
     Ok(Ranking::Queries(extremes))
+}
+
+/// Refuses a second moment that could not be held, before any time is spent on projecting.
+pub(super) fn check_room(store: &Store, dimensions: usize) -> Result<()> {
+    // The sum, a block's part of it, and two copies on their way to be inverted.
+    let needed = 4 * dimensions * dimensions * size_of::<f64>();
+    let Some(free) = store.free_memory().filter(|&free| free < needed) else { return Ok(()) };
+    let (needed, free) = (Bytes(needed), Bytes(free));
+    Err(error!(OutOfMemory, "{dimensions} dimensions need {needed} of memory, and {free} is free")
+        .help("lower --projection-dim"))
 }
 
 /// What a method does to each side of a dot product.

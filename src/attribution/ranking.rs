@@ -34,6 +34,8 @@ impl Extremes {
         kept.extend(scores.filter(|pair| pair.0.is_finite()).map(|(score, at)| (score + 0.0, at)));
         if kept.len() / 4 > self.top {
             trim(kept, self.top);
+            // Or each query would keep room for a whole block of scores.
+            kept.shrink_to_fit();
         }
     }
 }

@@ -4,7 +4,9 @@ use std::io::BufWriter;
 use std::path::Path;
 
 use super::index::Index;
+use super::ranking::Ranking;
 use super::{Method, Scoring, exact, projected};
+use crate::data::Source;
 use crate::error::{Result, error};
 use crate::extract::{Gradients, Job, Loaded, NonFinite, Objective, Pending, Settings, Summary};
 
@@ -22,7 +24,7 @@ impl Job {
     /// Scores the job's data, as the set that its model was trained on, and writes a CSV file.
     ///
     /// In place of the data, the job may name a file with [`Output::Projection`](crate::extract::Output).
-    /// The loss, the parameters and the normalisation then default to that file's.
+    /// The loss, the target, the parameters and the normalisation then default to that file's.
     ///
     /// An example that is not finite gets no score. The summary counts the training examples.
     pub fn score(&self, scoring: &Scoring, path: impl AsRef<Path>) -> Result<Summary> {
@@ -30,17 +32,23 @@ impl Job {
         scoring.validate()?;
         let saved = Gradients::open_if_one(&self.data.path)?;
         scoring.warn_of_unused_settings(saved.is_some());
-        let index =
-            saved.as_ref().map(|saved| Index::open(saved, scoring, self.data.limit)).transpose()?;
-        let job = &saved
-            .as_ref()
-            .map_or(Ok(self.clone()), |saved| self.with_defaults(&saved.settings))?;
+        let (job, index) = &match &saved {
+            Some(saved) => (
+                self.with_defaults(&saved.settings)?,
+                Some(Index::open(saved, scoring, self.data.limit)?),
+            ),
+            None => (self.clone(), None),
+        };
+        if saved.is_some() && job.data.labels.is_some() {
+            tracing::warn!("--labels has no effect on a saved projection: see --query-labels");
+        }
 
         let pending = Pending::claim(path.as_ref())?;
         let store = &mut job.open_store()?;
         let objective = &Objective::open(job, store)?;
         let sources = [&job.data].into_iter().chain(scoring.queries.iter().map(|it| &it.0));
-        pending.spare(sources.flat_map(|source| source.paths()).chain(objective.paths()))?;
+        pending.spare(sources.flat_map(Source::paths))?;
+        pending.spare(&objective.paths)?;
         if let Some(Gradients { settings, .. }) = &saved {
             let own = Settings::of_model(job, objective, store)?;
             own.only(&SHARED).expect_same(&settings.only(&SHARED), || {
@@ -48,51 +56,57 @@ impl Job {
                     .help("use the model and flags that it was extracted with")
             })?;
         }
-        let open_queries = |(source, top): &(crate::data::Source, usize)| {
-            let mut source = source.clone();
-            source.normalize = source.normalize.or(job.data.normalize);
-            Ok((objective.examples(store, &source)?, *top))
-        };
-        let queries: Option<(_, _)> = scoring.queries.as_ref().map(open_queries).transpose()?;
-        let queries = queries.as_ref().map(|(examples, top)| (&**examples, *top));
-
-        let (loaded, mut not_finite) =
-            (&mut Loaded { job, objective, store }, NotFinite::default());
-        let mut from_projections = |loaded: &mut Loaded<'_>, index: Index| {
-            let projection = (index.dimensions, index.seed);
-            let project =
-                |(examples, _)| Index::compute(loaded, examples, projection, pending.folder());
-            let projected = queries.map(project).transpose()?;
-            let queries = projected.as_ref().zip(queries.map(|it| it.1));
-            Ok((index.rows, projected::rank(loaded, scoring, &index, queries, &mut not_finite)?))
-        };
-        let outcome: Result<_> = match index {
-            Some(index) => from_projections(loaded, index),
-            None => {
-                let training = &*objective.examples(loaded.store, &job.data)?;
-                if scoring.method == Method::Preconditioned {
-                    let index =
-                        Index::compute(loaded, training, scoring.projection(), pending.folder())?;
-                    from_projections(loaded, index)
-                } else {
-                    Ok((
-                        training.len(),
-                        exact::rank(loaded, scoring.method, training, queries, &mut not_finite)?,
-                    ))
-                }
-            }
-        };
-        let (examples, ranking) = outcome?;
+        let (loaded, mut not_finite) = (Loaded { job, objective, store }, NotFinite::default());
+        let (examples, ranking) =
+            rank(loaded, scoring, index.as_ref(), pending.folder(), &mut not_finite)?;
 
         let file = pending.create(0)?;
         ranking.write(&mut BufWriter::new(&file)).map_err(|cause| pending.failed(&cause))?;
         pending.publish(&file)?;
         if !not_finite.queries.is_empty() {
-            tracing::warn!(
-                "the queries {:?} are not finite, and have no scores",
-                not_finite.queries
-            );
+            let queries = NonFinite::of(not_finite.queries);
+            tracing::warn!("the queries {queries} are not finite, and have no scores");
         }
         Ok(Summary::new(examples, 0, NonFinite::of(not_finite.training)))
     }
+}
+
+/// The number of training examples, and their ranking. Projections go in `folder` unless `saved`.
+fn rank(
+    mut loaded: Loaded<'_>,
+    scoring: &Scoring,
+    saved: Option<&Index>,
+    folder: &Path,
+    not_finite: &mut NotFinite,
+) -> Result<(usize, Ranking)> {
+    let Loaded { job, objective, .. } = loaded;
+    let projection = saved.map_or(scoring.projection(), |index| (index.dimensions, index.seed));
+    if scoring.method == Method::Preconditioned {
+        projected::check_room(loaded.store, projection.0)?;
+    }
+    let open = |(source, top): &(Source, usize)| {
+        let mut source = source.clone();
+        source.normalize = source.normalize.or(job.data.normalize);
+        source.target = source.target.or(job.data.target.clone());
+        objective.examples(loaded.store, &source).map(|examples| (examples, *top))
+    };
+    let queries = scoring.queries.as_ref().map(open).transpose()?;
+    let queries = queries.as_ref().map(|(examples, top)| (&**examples, *top));
+
+    let index = match saved {
+        Some(index) => index,
+        None => {
+            let training = &*objective.examples(loaded.store, &job.data)?;
+            if scoring.method != Method::Preconditioned {
+                let ranking =
+                    exact::rank(&mut loaded, scoring.method, training, queries, not_finite);
+                return Ok((training.len(), ranking?));
+            }
+            &Index::compute(&mut loaded, training, projection, folder)?
+        }
+    };
+    let project = |(examples, _)| Index::compute(&mut loaded, examples, projection, folder);
+    let projected = queries.map(project).transpose()?;
+    let queries = projected.as_ref().zip(queries.map(|it| it.1));
+    Ok((index.rows, projected::rank(&mut loaded, scoring, index, queries, not_finite)?))
 }

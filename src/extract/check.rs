@@ -7,7 +7,7 @@ use super::{Job, Precision};
 use crate::array::{Array, DType, Scalar};
 use crate::autodiff::Backward;
 use crate::error::{Result, ensure};
-use crate::graph::{Tensor, Variable};
+use crate::graph::Tensor;
 use crate::primitive::Stream;
 use crate::runtime::{Device, Program, Store, derivative};
 
@@ -69,7 +69,9 @@ impl Finding {
 
 impl fmt::Display for CheckReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "checked {} parameters on {} examples", self.parameters, self.examples)?;
+        let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+        let parameters = counted(self.parameters, "parameter");
+        write!(f, "checked {parameters} on {}", counted(self.examples, "example"))?;
         for finding @ Finding { comparison, tolerance, error, place } in &self.findings {
             let verdict = if finding.passed() { "passed" } else { "FAILED" };
             write!(f, "\n{verdict}: {comparison}: the worst relative error is {error:.1e}")?;
@@ -122,7 +124,7 @@ impl Job {
 
 /// The model in `f64`, run on one example at a time with no per-example machinery.
 struct Reference<'a> {
-    parameters: &'a [Variable],
+    objective: &'a Objective,
     store: Store,
     examples: Vec<(usize, Vec<Array>)>,
     loss: Program<'a, Vec<Array>>,
@@ -139,12 +141,12 @@ impl<'a> Reference<'a> {
             [Backward::of(loss).zeros_if_unconnected().grad(&objective.parameters), vec![loss]]
                 .concat()
         });
-        Self { parameters: &objective.parameters, store, examples, loss, backward }
+        Self { objective, store, examples, loss, backward }
     }
 
     /// Shows `each` every example's position, loss and parameter norms, and returns the summed gradient.
     fn summed(&mut self, mut each: impl FnMut(usize, f64, &[f64])) -> Result<Vec<Vec<f64>>> {
-        let mut sums = vec![Vec::new(); self.parameters.len()];
+        let mut sums = vec![Vec::new(); self.objective.parameters.len()];
         for (position, (index, example)) in self.examples.iter().enumerate() {
             let mut gradients = self.backward.run(&mut self.store, example)?;
             let loss: f64 = gradients.pop().expect("the loss comes last").item()?;
@@ -188,6 +190,9 @@ impl<'a> Reference<'a> {
             }
             total_norm += scale;
         })?;
+        if sums.iter().flatten().all(|&sum| sum == 0.0) {
+            tracing::warn!("the gradients of the examples {indices:?} are zero, so show nothing");
+        }
         for ((name, expected), sum) in names.iter().zip(sums).zip(&measured[2..]) {
             let difference = norm(sum.to_vec::<f64>().iter().zip(expected).map(|(a, b)| a - b));
             finding.note(difference, total_norm, format_args!("the sum for `{name}`"));
@@ -196,8 +201,8 @@ impl<'a> Reference<'a> {
     }
 
     fn finite_differences(&mut self, job: &Job) -> Result<Finding> {
-        let names = self.names()?;
-        for (&parameter, name) in self.parameters.iter().zip(&names) {
+        let (names, parameters) = (self.names()?, &self.objective.parameters);
+        for (&parameter, name) in parameters.iter().zip(&names) {
             let (value, stream) = (self.store.get(parameter)?, Stream::new(0).named(name));
             let size = norm(value.as_slice::<f64>()?.iter().copied()) / (value.len() as f64).sqrt();
             let nudge = direction(stream, value.len(), NUDGE * size.max(0.1));
@@ -206,12 +211,15 @@ impl<'a> Reference<'a> {
         let gradients = self.summed(|_, _, _| ())?;
         let comparison = "f64 gradients against finite differences".to_owned();
         let mut finding = Finding::new(comparison, DIFFERENCES_TOLERANCE);
-        for (position, (&parameter, gradient)) in self.parameters.iter().zip(gradients).enumerate()
-        {
+        for (position, (&parameter, gradient)) in parameters.iter().zip(gradients).enumerate() {
             job.report_progress(position, names.len());
             let (name, value) = (&names[position], self.store.get(parameter)?);
             let entry = (value.len() as f64).sqrt().recip();
-            let along = direction(Stream::new(1).named(name), value.len(), entry);
+            let mut along = direction(Stream::new(1).named(name), value.len(), entry);
+            self.objective
+                .padding(parameter, value.shape())
+                .into_iter()
+                .for_each(|at| along[at] = 0.0);
             let analytic: f64 = gradient.iter().zip(&along).map(|(a, b)| a * b).sum();
             let (numeric, noise) = derivative(0.0, |step| {
                 self.store.overwrite(parameter, &moved(&value, &along, step)?)?;
@@ -231,7 +239,8 @@ impl<'a> Reference<'a> {
     }
 
     fn names(&self) -> Result<Vec<String>> {
-        self.parameters.iter().map(|&each| self.store.name(each).map(str::to_owned)).collect()
+        let name = |&each| self.store.name(each).map(str::to_owned);
+        self.objective.parameters.iter().map(name).collect()
     }
 }
 

@@ -1,7 +1,8 @@
 //! The file of gradients: safetensors, with the format's version and the settings in its metadata.
 
+use std::fmt;
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
 use super::pending::Pending;
@@ -39,6 +40,11 @@ impl NonFinite {
         self.listed.truncate(Self::MAX_LISTED);
     }
 
+    /// Whether more could be found and not be listed.
+    pub fn is_full(&self) -> bool {
+        self.count >= Self::MAX_LISTED
+    }
+
     pub fn record(&self, settings: &mut Settings) {
         settings.set(NON_FINITE_KEYS[0], self.count);
         settings.set(NON_FINITE_KEYS[1], serde_json::json!(self.listed));
@@ -50,6 +56,15 @@ impl NonFinite {
         Self {
             count: count.parse().unwrap_or(0),
             listed: serde_json::from_str(&listed).unwrap_or_default(),
+        }
+    }
+}
+
+impl fmt::Display for NonFinite {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.count.saturating_sub(self.listed.len()) {
+            0 => write!(f, "{:?}", self.listed),
+            more => write!(f, "{:?} and {more} more", self.listed),
         }
     }
 }
@@ -134,7 +149,7 @@ impl Layout {
         header(self.tensors.iter().map(|(name, ty)| (name.as_str(), ty)), &settings.pairs())
     }
 
-    fn len(&self) -> u64 {
+    pub fn len(&self) -> u64 {
         self.offsets[self.tensors.len()]
     }
 }
@@ -164,6 +179,15 @@ impl<'a> Writer<'a> {
     /// Writes `values` into a tensor, from the element at `start` on.
     pub fn write(&mut self, tensor: usize, start: usize, values: &[f32]) -> Result<()> {
         self.at(tensor, start, |file| file.write_all(bytemuck::cast_slice(values)))
+    }
+
+    /// Writes the whole of a tensor, with no room for more than a little of it at a time.
+    pub fn write_each(&mut self, tensor: usize, values: impl Iterator<Item = f32>) -> Result<()> {
+        self.at(tensor, 0, |file| {
+            let mut file = BufWriter::with_capacity(1 << 20, file);
+            values.into_iter().try_for_each(|value| file.write_all(&value.to_le_bytes()))?;
+            file.flush()
+        })
     }
 
     pub fn read(&mut self, tensor: usize, start: usize, values: &mut [f32]) -> Result<()> {

@@ -63,13 +63,26 @@ pub(super) struct Totals {
 impl Totals {
     /// Zeros, of a type that can take the sum of this many batches.
     pub fn new(store: &mut Store, contents: &Contents, batches: usize) -> Result<Self> {
-        let dtype = if batches <= MAX_F32_TERMS { DType::F32 } else { DType::F64 };
-        let totals = contents.iter().filter(|(name, _)| Output::total_named(name).is_some());
-        let variables = totals.map(|(name, shape)| {
+        let dtype = Self::dtype(batches);
+        let variables = Self::among(contents).map(|(name, shape)| {
             let zeros = Array::zeros(dtype, shape)?;
             Ok((name.clone(), store.state(&format!("pergrad.{name}"), zeros)?))
         });
         Ok(Self { variables: variables.collect::<Result<_>>()?, dtype })
+    }
+
+    /// The bytes for up to this many batches, with the copy of one total that is being saved.
+    pub fn needs(contents: &Contents, batches: usize) -> usize {
+        let lens = || Self::among(contents).map(|(_, shape)| shape.iter().product::<usize>());
+        (lens().sum::<usize>() + lens().max().unwrap_or(0)) * Self::dtype(batches).size()
+    }
+
+    fn among(contents: &Contents) -> impl Iterator<Item = &(String, Vec<usize>)> {
+        contents.iter().filter(|(name, _)| Output::total_named(name).is_some())
+    }
+
+    fn dtype(batches: usize) -> DType {
+        if batches <= MAX_F32_TERMS { DType::F32 } else { DType::F64 }
     }
 }
 
@@ -153,23 +166,22 @@ impl<'a> Measure<'a> {
     }
 }
 
-/// The bytes that a [`Measure`] and its totals need for a batch like this, with those in transit.
+/// The bytes that a [`Measure`] needs for a batch like this, with the batches in transit.
 pub(super) fn needs(
     objective: &Objective,
     request: &Request,
     store: &Store,
     batch: &[Array],
 ) -> Result<usize> {
-    let mut elements = [0; 2];
+    let mut last_rows = 0;
     let plan = Program::dynamic(|g, batch| {
         let Results { rows, sums, finite } = Results::new(g, objective, request, batch);
-        elements = [&rows, &sums].map(|tensors| tensors.iter().map(|x| x.numel()).sum::<usize>());
+        last_rows = rows.iter().map(|x| x.ty().bytes()).sum();
         [rows, sums, vec![finite]].concat()
     })
     .plan(store, batch)?;
     let next_batch: usize = batch.iter().map(|array| array.bytes().len()).sum();
-    let (last_rows, totals) = (elements[0] * size_of::<f32>(), elements[1] * size_of::<f64>());
-    Ok(plan.peak_bytes() + next_batch + last_rows + totals)
+    Ok(plan.peak_bytes() + next_batch + last_rows)
 }
 
 /// What a batch gives, in the order of [`contents`].

@@ -55,11 +55,10 @@ pub fn merge(shards: &[impl AsRef<Path>], output: impl AsRef<Path>) -> Result<Su
         non_finite.add(&shard.non_finite);
         start += shard.rows;
     }
-    for (tensor, total) in totals.into_iter().enumerate() {
+    for (tensor, total) in totals.into_iter().enumerate().filter(|it| !it.1.is_empty()) {
         let is_mean = Output::total_named(&contents[tensor].0) == Some(Output::SecondMoment);
         let divisor = if is_mean { examples.saturating_sub(non_finite.count).max(1) } else { 1 };
-        let values: Vec<_> = total.into_iter().map(|sum| (sum / divisor as f64) as f32).collect();
-        writer.write(tensor, 0, &values)?;
+        writer.write_each(tensor, total.into_iter().map(|sum| (sum / divisor as f64) as f32))?;
     }
     writer.finish(&non_finite)?;
     Ok(Summary::new(examples, 0, non_finite))

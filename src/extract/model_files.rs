@@ -22,10 +22,12 @@ impl ModelFiles {
     }
 
     /// Every file that decides what the model computes.
-    pub fn paths(&self) -> Vec<&Path> {
+    pub fn paths(&self) -> Vec<PathBuf> {
         match self {
-            Self::Onnx(file) => file.paths().iter().map(PathBuf::as_path).collect(),
-            Self::Pretrained(checkpoint) => checkpoint.paths(),
+            Self::Onnx(file) => file.paths().to_vec(),
+            Self::Pretrained(checkpoint) => {
+                checkpoint.paths().into_iter().map(PathBuf::from).collect()
+            }
         }
     }
 }

@@ -1,9 +1,10 @@
 //! A model in a store, with the loss and the parameters that a job takes gradients of.
 
 use std::panic::Location;
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::budget::warn_if_loading_exceeds_memory;
 use super::model_files::ModelFiles;
 use super::selection::select;
 use super::{Job, Loss, Precision};
@@ -16,7 +17,8 @@ use crate::runtime::{Program, Store};
 use crate::{onnx, pretrained};
 
 pub(crate) struct Objective {
-    files: ModelFiles,
+    /// Every file that decides what the model computes.
+    pub paths: Vec<PathBuf>,
     model: Model,
     max_length: Option<usize>,
     pub loss: Loss,
@@ -24,21 +26,18 @@ pub(crate) struct Objective {
 }
 
 enum Model {
+    /// Without its file, which may hold a second copy of every weight.
     Onnx(Box<onnx::Model>),
-    Pretrained(pretrained::Model),
+    Pretrained(pretrained::Model, Box<pretrained::Checkpoint>),
 }
 
 impl Objective {
     pub fn open(job: &Job, store: &mut Store) -> Result<Self> {
-        let mut files = ModelFiles::open(&job.model)?;
-        match &mut files {
+        let files = ModelFiles::open(&job.model)?;
+        match &files {
             ModelFiles::Onnx(file) => {
                 file.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
-                for name in &job.included {
-                    if file.initializers().iter().any(|stored| stored.name == *name) {
-                        file.promote(name)?;
-                    }
-                }
+                warn_if_loading_exceeds_memory(job, file, store.device());
                 if job.max_length.is_some() {
                     tracing::warn!("--max-length has no effect on an ONNX model");
                 }
@@ -51,16 +50,26 @@ impl Objective {
         Self::load(files, job, store)
     }
 
-    /// The same files, in another store.
+    /// The same model, in another store, with no warning repeated.
     pub(super) fn again(self, job: &Job, store: &mut Store) -> Result<Self> {
-        Self::load(self.files, job, store)
+        let files = match self.model {
+            Model::Onnx(_) => ModelFiles::open(&job.model)?,
+            Model::Pretrained(_, checkpoint) => ModelFiles::Pretrained(checkpoint),
+        };
+        Self::load(files, job, store)
     }
 
     fn load(files: ModelFiles, job: &Job, store: &mut Store) -> Result<Self> {
-        let products = (job.precision == Precision::BF16).then_some(DType::BF16);
-        let (model, loss) = match &files {
-            ModelFiles::Onnx(file) => {
-                let model = onnx::Model::new(store, file)?;
+        let (paths, products) =
+            (files.paths(), (job.precision == Precision::BF16).then_some(DType::BF16));
+        let (model, loss) = match files {
+            ModelFiles::Onnx(mut file) => {
+                for name in &job.included {
+                    if file.initializers().iter().any(|stored| stored.name == *name) {
+                        file.promote(name)?;
+                    }
+                }
+                let model = onnx::Model::new(store, &file)?;
                 let model = products.into_iter().fold(model, onnx::Model::with_products_in);
                 (Model::Onnx(Box::new(model)), job.given_loss()?)
             }
@@ -74,34 +83,36 @@ impl Objective {
                     )
                     .help("leave out --loss; for another loss, export the model to ONNX"));
                 }
-                let model = pretrained::Model::new(store, checkpoint)?;
+                let model = pretrained::Model::new(store, &checkpoint)?;
                 let model = products.into_iter().fold(model, pretrained::Model::with_products_in);
-                (Model::Pretrained(model), own)
+                (Model::Pretrained(model, checkpoint), own)
             }
         };
         let all = match &model {
             Model::Onnx(model) => model.parameters(),
-            Model::Pretrained(model) => model.parameters(),
+            Model::Pretrained(model, _) => model.parameters(),
         };
         let names =
             all.iter().map(|&parameter| store.name(parameter)).collect::<Result<Vec<_>>>()?;
         let parameters = select(job, &names)?.into_iter().map(|position| all[position]).collect();
-        Ok(Self { files, model, max_length: job.max_length, loss, parameters })
+        Ok(Self { paths, model, max_length: job.max_length, loss, parameters })
     }
 
-    pub fn paths(&self) -> Vec<&Path> {
-        self.files.paths()
+    /// The elements of a parameter that the loss uses, but that by convention get no gradient there.
+    pub fn padding(&self, parameter: Variable, shape: &[usize]) -> Vec<usize> {
+        let Model::Pretrained(model, _) = &self.model else { return Vec::new() };
+        let own = model.embeddings.iter().filter(|embedding| embedding.weight == parameter);
+        own.flat_map(|embedding| embedding.padding_elements(shape)).collect()
     }
 
     /// Opens a dataset for this model, and checks all of it.
     pub fn examples(&self, store: &mut Store, source: &Source) -> Result<Box<dyn Examples>> {
         let _span = tracing::info_span!("open_data").entered();
-        match (&self.model, &self.files) {
-            (Model::Onnx(model), _) => self.numbers(model, store, source),
-            (_, ModelFiles::Pretrained(checkpoint)) => {
+        match &self.model {
+            Model::Onnx(model) => self.numbers(model, store, source),
+            Model::Pretrained(_, checkpoint) => {
                 pretrained::Model::examples(checkpoint, source, self.max_length)
             }
-            _ => unreachable!("a model is of its files' kind"),
         }
     }
 
@@ -144,7 +155,7 @@ impl Objective {
                 let (inputs, target) = example.split_at(example.len() - usize::from(has_target));
                 self.loss.of(model.forward_example(inputs)[0], target.first().copied())
             }
-            Model::Pretrained(model) => model.example_loss(example),
+            Model::Pretrained(model, _) => model.example_loss(example),
         }
     }
 

@@ -10,6 +10,8 @@ const LOCK: &str = "lock";
 const RESULT: &str = "result";
 const PROGRESS: &str = "progress";
 
+const STREAMS: [&str; 5] = ["-", "/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self/fd"];
+
 /// The folder `OUTPUT.partial`, locked. Dropping it removes it, unless it holds progress to resume from.
 pub(crate) struct Pending {
     /// As the user wrote it, for messages.
@@ -26,7 +28,10 @@ impl Pending {
     pub fn claim(path: &Path) -> Result<Self> {
         // Through any link, so that two names for one file share a lock.
         let destination = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
-        let is_file_name = !path.to_string_lossy().ends_with(std::path::is_separator)
+        // A stream may lead to a log, which the result would replace.
+        let is_stream = STREAMS.iter().any(|stream| path.starts_with(stream));
+        let is_file_name = !is_stream
+            && !path.to_string_lossy().ends_with(std::path::is_separator)
             && path.file_name().is_some()
             && (destination.is_file() || !destination.exists());
         if !is_file_name {

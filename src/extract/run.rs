@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::batches::Batches;
-use super::file::{Gradients, Layout, NonFinite, Writer};
+use super::file::{Contents, Gradients, Layout, NonFinite, Writer};
 use super::gram::{Blocks, mirror};
 use super::measure::{Measure, Totals, contents, needs};
 use super::objective::Objective;
@@ -17,7 +17,7 @@ use super::sweep::Loaded;
 use super::{Job, Output, Request};
 use crate::array::{Array, ArrayFile};
 use crate::data::Examples;
-use crate::error::{Error, ErrorKind, Result, error};
+use crate::error::{Bytes, Error, ErrorKind, Result, error};
 use crate::runtime::Store;
 
 const FIRST_SAVE: Duration = Duration::from_millis(100);
@@ -63,7 +63,7 @@ impl Job {
         let pending = Pending::claim(path.as_ref())?;
         let mut store = self.open_store()?;
         let objective = Objective::open(self, &mut store)?;
-        pending.spare(objective.paths())?;
+        pending.spare(&objective.paths)?;
         pending.spare(self.data.paths())?;
         let examples = objective.examples(&mut store, &self.data)?;
         let mut settings = Settings::of_model(self, &objective, &store)?;
@@ -108,6 +108,7 @@ impl Extraction<'_> {
         let Self { job, request, objective, pending, .. } = *self;
         let contents = contents(request, objective, store, self.range.len())?;
         let layout = Layout::new(contents.clone(), &settings)?;
+        tracing::info!("{} will take {}", pending.name().display(), Bytes(layout.len() as usize));
         let mut progress = Progress::start(settings, job, store.device());
 
         let (batches, totals, mut writer);
@@ -122,12 +123,12 @@ impl Extraction<'_> {
             restore(&totals, store, &record, pending.name())?;
             writer = Writer::resume(pending, unfinished, layout)?;
         } else {
-            batches = self.fit_batches(store)?;
+            batches = self.fit_batches(store, &contents)?;
             progress.batch_sizes.clone_from(&batches.sizes);
             totals = Totals::new(store, &contents, batches.len())?;
             writer = Writer::create(pending, layout)?;
         }
-        tracing::info!(batch_sizes = ?batches.sizes);
+        let _span = tracing::info_span!("batches", sizes = ?batches.sizes).entered();
 
         let resumed = batches.before(progress.batches_done).len();
         self.fill(store, &batches, &totals, &mut progress, &mut writer)
@@ -147,17 +148,18 @@ impl Extraction<'_> {
         }
     }
 
-    fn fit_batches(&self, store: &mut Store) -> Result<Batches> {
+    fn fit_batches(&self, store: &mut Store, contents: &Contents) -> Result<Batches> {
         let Self { job, request, objective, examples, .. } = *self;
         let (loaded, mut blocks) = (Loaded { job, objective, store }, Blocks::new(objective));
+        let totals = Totals::needs(contents, self.range.len());
         loaded.batches(examples, self.range.clone(), |batch| {
             let (own, size) =
                 (needs(objective, request, loaded.store, batch)?, batch[0].shape()[0]);
             if !request.has(Output::Gram) || size == examples.len() {
-                return Ok(own);
+                return Ok(own + totals);
             }
             let rows_in_transit = 2 * size * examples.len() * size_of::<f32>();
-            Ok(own.max(blocks.needs(loaded.store, batch)?) + rows_in_transit)
+            Ok(own.max(blocks.needs(loaded.store, batch)?) + rows_in_transit + totals)
         })
     }
 
@@ -191,7 +193,9 @@ impl Extraction<'_> {
                     rows[*tensor] =
                         blocks.rows(store, examples, (batches, batch), &rows[*tensor])?;
                 }
-                warn_of_non_finite(&non_finite);
+                if !progress.non_finite.is_full() {
+                    warn_of_non_finite(&non_finite);
+                }
                 progress.non_finite.add(&NonFinite::of(non_finite));
                 progress.batches_done += 1;
                 report(progress.batches_done);
@@ -221,11 +225,14 @@ impl Extraction<'_> {
     ) -> Result<()> {
         let counted = self.range.len().saturating_sub(progress.non_finite.count);
         for (name, total) in &totals.variables {
-            let mut values = store.get(*total)?.to_vec::<f32>();
-            if Output::total_named(name) == Some(Output::SecondMoment) {
-                values.iter_mut().for_each(|sum| *sum /= counted.max(1) as f32);
+            let is_mean = Output::total_named(name) == Some(Output::SecondMoment);
+            let divisor = if is_mean { counted.max(1) as f32 } else { 1.0 };
+            let (total, at) = (store.get(*total)?, writer.find(name).expect("it is in the file"));
+            match total.as_slice::<f64>() {
+                Ok(sums) => writer.write_each(at, sums.iter().map(|&sum| sum as f32 / divisor))?,
+                _ => writer
+                    .write_each(at, total.as_slice()?.iter().map(|sum: &f32| sum / divisor))?,
             }
-            writer.write(writer.find(name).expect("totals are among the contents"), 0, &values)?;
         }
         if let Some(gram) = writer.find(Output::Gram.tensor_name()) {
             mirror(&mut writer, gram, batches)?;

@@ -26,7 +26,7 @@ impl Settings {
         let mut settings = Self::default();
         let names = objective.parameters.iter().map(|&parameter| store.name(parameter));
         settings.set("model", job.model.display());
-        settings.set("model_fingerprint", fingerprint(objective.paths())?);
+        settings.set("model_fingerprint", fingerprint(&objective.paths)?);
         settings.set("parameters", serde_json::json!(names.collect::<Result<Vec<_>>>()?));
         settings.set("loss", objective.loss);
         settings.set("precision", job.precision);
@@ -119,6 +119,9 @@ impl Job {
         let numbers = earlier.get("normalize").and_then(|text| text.split_once(','));
         let normalize = numbers.and_then(|(mean, std)| mean.parse().ok().zip(std.parse().ok()));
         job.data.normalize = job.data.normalize.or(normalize);
+        if earlier.get("labels").is_none() {
+            job.data.target = job.data.target.or(earlier.get("target").map(str::to_owned));
+        }
         if job.included.is_empty() && job.excluded.is_empty() {
             let names = earlier.get("parameters").and_then(|list| serde_json::from_str(list).ok());
             job.included = names.unwrap_or_default();

@@ -53,6 +53,16 @@ impl Embedding {
         Self { transposed: true, ..self }
     }
 
+    /// The positions of the padding's row among the weight's elements, for a weight of this shape.
+    #[cfg(feature = "extract")]
+    pub(crate) fn padding_elements(&self, shape: &[usize]) -> Vec<usize> {
+        match (self.padding, self.transposed) {
+            (None, _) => Vec::new(),
+            (Some(row), false) => (row * shape[1]..(row + 1) * shape[1]).collect(),
+            (Some(row), true) => (row..shape[0] * shape[1]).step_by(shape[1]).collect(),
+        }
+    }
+
     /// Maps integers of any shape to `[.., width]`, in the weight's type.
     ///
     /// For mixed precision, cast the result.

@@ -12,6 +12,7 @@ use super::tokenizer::{Tokenizer, TokenizerFiles};
 use super::weights::{Weights, find_shards, no_shards};
 use crate::error::{Result, error};
 use crate::graph::{Variable, Variables};
+use crate::nn::Embedding;
 
 /// The files of a Hugging Face model, or of a LoRA adapter and its base model.
 ///
@@ -120,6 +121,7 @@ pub(super) struct ModelFiles {
 pub(super) struct Built {
     pub network: Box<dyn Network>,
     pub parameters: Vec<Variable>,
+    pub embeddings: Vec<Embedding>,
     tensors: Vec<Listed>,
 }
 
@@ -131,6 +133,7 @@ impl ModelFiles {
         let adapter = self.adapter.as_ref().map(|adapter| (adapter, &own));
         let mut loader = Loader::new(&base, adapter, self.architecture.prefix, destination);
         let network = (self.architecture.build)(&self.config, &mut loader)?;
+        let embeddings = std::mem::take(&mut loader.embeddings);
         let (parameters, tensors) = loader.finish()?;
         if let Some(adapter) = self.adapter.as_ref().filter(|_| parameters.is_empty()) {
             return Err(error!(
@@ -139,6 +142,6 @@ impl ModelFiles {
                 adapter.weights.display()
             ));
         }
-        Ok(Built { network, parameters, tensors })
+        Ok(Built { network, parameters, embeddings, tensors })
     }
 }

@@ -79,6 +79,8 @@ pub(super) struct Loader<'a> {
     used: Vec<(Variable, Listed)>,
     /// The tensors that are copies, and of what.
     tied: HashMap<&'a str, &'a str>,
+    /// Every table, and every adapter's factor that is looked up as one.
+    pub embeddings: Vec<Embedding>,
 }
 
 impl<'a> Loader<'a> {
@@ -88,7 +90,8 @@ impl<'a> Loader<'a> {
         prefix: &'static str,
         destination: Destination<'a>,
     ) -> Self {
-        Self { base, adapter, prefix, destination, used: Vec::new(), tied: HashMap::new() }
+        let (used, tied, embeddings) = Default::default();
+        Self { base, adapter, prefix, destination, used, tied, embeddings }
     }
 
     pub fn linear(
@@ -239,6 +242,8 @@ impl<'a> Loader<'a> {
                 scale,
             )
         });
+        self.embeddings.push(base);
+        self.embeddings.extend(correction.as_ref().map(|(factor, ..)| *factor));
         Ok(Table { base, correction, rows })
     }
 

@@ -10,6 +10,7 @@ use super::networks::Network;
 use crate::array::DType;
 use crate::error::{Result, ensure};
 use crate::graph::{Tensor, Variable};
+use crate::nn::Embedding;
 use crate::runtime::Store;
 
 /// A pretrained model. It computes what transformers does in evaluation mode, so has no dropout.
@@ -19,6 +20,8 @@ use crate::runtime::Store;
 pub struct Model {
     network: Box<dyn Network>,
     parameters: Vec<Variable>,
+    #[cfg_attr(not(feature = "extract"), expect(dead_code))]
+    pub(crate) embeddings: Vec<Embedding>,
     /// The type of the matrix products.
     dtype: DType,
     #[cfg(feature = "extract")]
@@ -30,11 +33,12 @@ impl Model {
     pub fn new(store: &mut Store, checkpoint: &Checkpoint) -> Result<Self> {
         checkpoint.warn_of_unused_tensors();
         let dtype = store.parameter_dtype();
-        let Built { network, parameters, .. } =
+        let Built { network, parameters, embeddings, .. } =
             checkpoint.files.build(Destination::Store(store))?;
         Ok(Self {
             network,
             parameters,
+            embeddings,
             dtype,
             #[cfg(feature = "extract")]
             objective: checkpoint.objective()?,

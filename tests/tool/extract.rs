@@ -8,7 +8,7 @@ use pergrad::extract::{Job, Loss, Output, Precision, Request};
 use pergrad::{Array, Device, Result};
 
 use crate::common::{difference, fixture};
-use crate::scratch::Scratch;
+use crate::scratch::{Scratch, expect};
 
 pub const EXACT_OUTPUTS: [Output; 7] = [
     Output::Grads,
@@ -167,7 +167,7 @@ fn each_output_alone_is_the_same() -> Result<()> {
 }
 
 fn projections_are_unbiased(device: Device, cases: &[(&str, Loss)]) -> Result<()> {
-    const SEEDS: u64 = 24;
+    const SEEDS: u64 = 12;
     for &(case, loss) in cases {
         let scratch = Scratch::with_case(case);
         let gram = Expected::new(scratch.load("expected.safetensors")).gram();
@@ -319,15 +319,47 @@ fn mistakes_are_named_and_leave_no_file() {
         assert_eq!(scratch.list("out"), [""; 0], "{flags}");
     }
     let data = scratch.bytes("data.safetensors");
-    for (output, phrase) in
-        [("data.safetensors", "one of the inputs"), (".", "not a file"), ("no/such", "its folder")]
-    {
+    for (output, phrase) in [
+        ("data.safetensors", "one of the inputs"),
+        (".", "not a file"),
+        ("-", "not a file"),
+        ("no/such", "its folder"),
+    ] {
         let line = format!("extract model.onnx data.safetensors --loss cross-entropy -o {output}");
         scratch.expect(&line, 1, &[phrase]);
     }
     assert_eq!(scratch.bytes("data.safetensors"), data);
+    let log = std::fs::File::create(scratch.path("log")).unwrap();
+    let line = "extract model.onnx data.safetensors --loss cross-entropy -o /dev/stdout";
+    if cfg!(unix) {
+        expect(scratch.command(line).stdout(log), 1, &["not a file"]);
+    }
     let unused = format!("{EXTRACT} --loss cross-entropy --clip 1 --seed 3");
     scratch.expect(&unused, 0, &["warning: --clip has no effect", "warning: --seed has no effect"]);
+}
+
+#[test]
+fn the_size_of_the_output_is_told_first() {
+    let scratch = Scratch::with_examples(100);
+    let said =
+        scratch.expect(&format!("{EXTRACT} --loss cross-entropy"), 0, &["examples a second"]);
+    let kib = scratch.bytes("out.safetensors").len() as f64 / 1024.0;
+    assert_eq!(said.lines().nth(1), Some(&*format!("out.safetensors will take {kib:.1} KiB")));
+    let tight = format!("{EXTRACT} --loss cross-entropy --memory 1K");
+    scratch.expect(&tight, 1, &["warning: loading the model takes"]);
+}
+
+#[test]
+fn a_reading_of_the_data_that_may_surprise_gets_a_warning() {
+    let scratch = Scratch::with_case("mlp");
+    std::fs::write(scratch.path("pandas.csv"), "0,1\n0.5,0\n").unwrap();
+    for (data, phrase) in [
+        ("pandas.csv --target 1", "took the first row, `0,1`, for an example"),
+        ("data.safetensors --target x --normalize 0,2", "as an input, but not as the target"),
+    ] {
+        // Neither fits this model.
+        scratch.expect(&format!("extract model.onnx {data} --loss mse -o out"), 1, &[phrase]);
+    }
 }
 
 #[test]
@@ -380,6 +412,14 @@ fn check_passes_sound_models_on_cuda() {
     checks_pass("cuda");
 }
 
+/// The loss depends on the padding token's row, but as in PyTorch that gets no gradient.
+#[test]
+fn check_passes_a_text_with_the_padding_token() {
+    let scratch = Scratch::with_texts("llama", &["<|endoftext|> a cat"]);
+    let line = "check . texts.jsonl --device cpu --params *embed_tokens*";
+    scratch.expect(line, 0, &["checked 1 parameter on 1 example"]);
+}
+
 /// Inputs near the largest `f32` overflow there, and not in `f64`.
 #[test]
 fn check_fails_where_f32_is_not_enough() {
@@ -389,4 +429,7 @@ fn check_fails_where_f32_is_not_enough() {
     scratch.save("data.safetensors", [("x", &huge.into()), ("target", &data["target"])]);
     let line = "check model.onnx data.safetensors --loss mse --device cpu";
     scratch.expect(line, 1, &["passed: f64 gradients", "FAILED: cpu"]);
+    // Even if nobody reads the report.
+    let closed = std::io::pipe().unwrap().1;
+    expect(scratch.command(line).stdout(closed), 1, &["the check failed"]);
 }

@@ -179,6 +179,46 @@ fn an_example_that_is_not_finite_is_named_and_changes_no_score() {
 }
 
 #[test]
+fn a_saved_projection_knows_its_target_and_which_losses_are_not_finite() {
+    let scratch = Scratch::with_examples(3);
+    let (data, decoy) = (scratch.load("data.safetensors"), Array::from([1i64, 2, 0]));
+    scratch
+        .save("data.safetensors", [("x", &data["x"]), ("y", &data["target"]), ("label", &decoy)]);
+    let flags = "--target y --what projection --projection-dim 8 --device cpu";
+    scratch.expect(&format!("extract {FILES} {flags} -o index"), 0, &[]);
+    let rows = matrix(&scratch.load("index")["projection"]);
+    let query = "model.onnx index --query data.safetensors --method dot";
+    assert_extremes(&score(&scratch, query, &[]), &rows.dot(&rows.t()), 10);
+
+    // A target whose logit is masked with -inf has such a loss, and a finite gradient.
+    let (mut bytes, loss) = (scratch.bytes("index"), scratch.load("index")["loss"].to_vec::<f32>());
+    let at = bytes.windows(4).position(|word| word == loss[1].to_le_bytes()).unwrap();
+    bytes[at..at + 4].copy_from_slice(&f32::INFINITY.to_le_bytes());
+    std::fs::write(scratch.path("index"), bytes).unwrap();
+    assert_eq!(score(&scratch, "model.onnx index --self", &["have no score: [1]"]).len(), 2);
+}
+
+/// Texts are batched by length, so shards and scores meet them in another order than the dataset's.
+#[test]
+fn texts_keep_their_order_through_shards_and_scores() {
+    let long = "the cat sat on the mat and ran";
+    let scratch =
+        Scratch::with_texts("gpt2", &["a dog", long, "on it", "the cat sat on the mat and sat"]);
+    let (files, flags) = (". texts.jsonl --params ln_f.*", "--projection-dim 8 --device cpu");
+    for shard in 0..2 {
+        let line = format!("extract {files} {flags} --what projection,grads --shard {shard}/2");
+        scratch.expect(&format!("{line} -o s{shard}"), 0, &[]);
+    }
+    scratch.expect("merge s1 s0 -o index", 0, &[]);
+    let (index, query) = (scratch.load("index"), "--query texts.jsonl");
+    let exact = score(&scratch, &format!("{files} {query} --method dot"), &[]);
+    assert_extremes(&exact, &gram(&index), 10);
+    let rows = matrix(&index["projection"]);
+    let expected = rows.dot(&preconditioner(&rows, 0.1)).dot(&rows.t());
+    assert_extremes(&score(&scratch, &format!(". index {query}"), &[]), &expected, 10);
+}
+
+#[test]
 fn gradients_of_zero_score_zero() {
     let scratch = Scratch::with_case("tied_embedding");
     let ignored = Array::new(&[2, 7], &[-100i64; 14]).unwrap();

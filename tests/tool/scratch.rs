@@ -1,7 +1,7 @@
 //! A temporary folder in which to run the command.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use pergrad::Array;
@@ -15,8 +15,20 @@ pub struct Scratch(tempfile::TempDir);
 impl Scratch {
     /// With a reference case's files: `model.onnx`, `data.safetensors` and `expected.safetensors`.
     pub fn with_case(case: &str) -> Self {
+        Self::copy_of(&fixture("onnx/cases").join(case))
+    }
+
+    /// With the files of a tiny Hugging Face model, and `texts.jsonl`.
+    pub fn with_texts(model: &str, texts: &[&str]) -> Self {
+        let scratch = Self::copy_of(&fixture("pretrained").join(model));
+        let rows = texts.iter().map(|text| format!("{}\n", serde_json::json!({ "text": text })));
+        std::fs::write(scratch.path("texts.jsonl"), String::from_iter(rows)).unwrap();
+        scratch
+    }
+
+    fn copy_of(folder: &Path) -> Self {
         let scratch = Self(tempfile::tempdir().unwrap());
-        for file in std::fs::read_dir(fixture("onnx/cases").join(case)).unwrap() {
+        for file in std::fs::read_dir(folder).unwrap() {
             let file = file.unwrap();
             std::fs::copy(file.path(), scratch.0.path().join(file.file_name())).unwrap();
         }

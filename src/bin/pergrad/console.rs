@@ -5,7 +5,7 @@ use std::io::{self, IsTerminal, Write};
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressStyle};
+use indicatif::{HumanDuration, ProgressBar, ProgressDrawTarget, ProgressState, ProgressStyle};
 use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Level, Subscriber};
@@ -19,7 +19,7 @@ const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 static BAR: LazyLock<ProgressBar> = LazyLock::new(ProgressBar::hidden);
 
-/// Shows the library's warnings, and with `verbose` its timings too.
+/// Shows the library's notices and warnings, and with `verbose` its timings too.
 pub fn start(verbose: u8) {
     let levels = [LevelFilter::OFF, LevelFilter::INFO, LevelFilter::DEBUG, LevelFilter::TRACE];
     let timings = tracing_subscriber::fmt::layer()
@@ -32,8 +32,7 @@ pub fn start(verbose: u8) {
 }
 
 fn is_for_users(metadata: &tracing::Metadata<'_>) -> bool {
-    let is_download = metadata.target().starts_with("pergrad::pretrained::hub");
-    metadata.is_event() && *metadata.level() <= if is_download { Level::INFO } else { Level::WARN }
+    metadata.is_event() && *metadata.level() <= Level::INFO
 }
 
 struct Messages;
@@ -61,8 +60,11 @@ pub fn show_progress(done: usize, total: usize) {
     BAR.set_length(total as u64);
     BAR.set_position(done as u64);
     if is_new {
-        let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len}, {eta} left");
-        BAR.set_style(style.expect("the template is valid"));
+        let status = |state: &ProgressState, out: &mut dyn fmt::Write| {
+            let _ = out.write_str(&status(state.per_sec(), state.eta()));
+        };
+        let style = ProgressStyle::with_template("{wide_bar} {human_pos}/{human_len}, {status}");
+        BAR.set_style(style.expect("the template is valid").with_key("status", status));
         BAR.set_draw_target(ProgressDrawTarget::stderr());
         BAR.reset_eta();
     }
@@ -70,9 +72,14 @@ pub fn show_progress(done: usize, total: usize) {
     if logged.get_or_insert_with(Instant::now).elapsed() > LOG_INTERVAL
         && !io::stderr().is_terminal()
     {
-        tell(format_args!("{done} of {total} done, {} left", HumanDuration(BAR.eta())));
+        tell(format_args!("{done} of {total} done, {}", status(BAR.per_sec(), BAR.eta())));
         *logged = Some(Instant::now());
     }
+}
+
+fn status(rate: f64, left: Duration) -> String {
+    let decimals = if rate < 10.0 { 2 } else { 0 };
+    format!("{rate:.decimals$} a second, {} left", HumanDuration(left))
 }
 
 pub fn end_progress() {

@@ -2,10 +2,11 @@
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use pergrad::extract::{Output, Rank, Request, Shard, Summary};
 
-use crate::{Result, WrongUsage, console, job};
+use crate::{Result, WrongUsage, console, job, tell};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -67,8 +68,16 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
         }
     };
     request.validate().map_err(WrongUsage)?;
+    let start = Instant::now();
     let summary = arguments.job.job(local_rank)?.extract(&request, &path)?;
     console::end_progress();
+    if let done @ 1.. = summary.examples - summary.resumed {
+        let seconds = start.elapsed().as_secs_f64();
+        tell(format_args!(
+            "took {seconds:.1} s, at {:.1} examples a second",
+            done as f64 / seconds
+        ));
+    }
     describe(&summary, &path, out)
 }
 

@@ -97,8 +97,9 @@ pub fn check(flags: &Flags, out: &mut impl Write) -> Result {
     }
     let report = flags.job(0)?.check()?;
     console::end_progress();
-    writeln!(out, "{report}")?;
-    if report.passed() { Ok(()) } else { Err("the check failed".into()) }
+    // The verdict stands even if nobody reads the report.
+    let written = writeln!(out, "{report}");
+    if report.passed() { Ok(written?) } else { Err("the check failed".into()) }
 }
 
 fn normalization(text: &str) -> std::result::Result<(f64, f64), &'static str> {
