@@ -115,8 +115,9 @@ impl Tensor<'_> {
         self.reduce(Reduction::Sum, axes) / axes.count(&self.shape()) as f64
     }
 
+    /// How many booleans hold, roughly: floats are quicker to add, and zero is still exact.
     fn count(self, axes: &AxisSet) -> Self {
-        self.cast(DType::I64).reduce(Reduction::Sum, axes)
+        self.cast(DType::F32).reduce(Reduction::Sum, axes)
     }
 
     fn extreme(self, op: Reduction, axes: &AxisSet) -> Result<Self> {
