@@ -29,7 +29,7 @@ impl Budget {
         let allowed = job.memory.map_or(usize::MAX, |bytes| bytes.saturating_sub(held));
         let free = store.free_memory().map_or(usize::MAX, |free| free - free / 8);
         let (useful_bytes, useful_size) = match store.device() {
-            Device::Cpu => (512 << 20, 256),
+            Device::Cpu => (512 << 20, 1024),
             Device::Cuda(_) => (16 << 30, 2048),
         };
         let (room, is_users_limit) = (allowed.min(free), allowed < free);
