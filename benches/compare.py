@@ -1,6 +1,6 @@
 """Time pergrad beside PyTorch, Opacus and JAX.
 
-    scripts/compare                                   everything; about a quarter of an hour
+    scripts/compare                                   mlp, cnn and gpt; about 15 minutes
     scripts/compare --workload gpt --peer pergrad --reuse      against the peers' saved times
     scripts/compare --device cuda --scale 16 --task norms clipped-sum
 
@@ -169,7 +169,7 @@ def arguments() -> argparse.Namespace:
     add = parser.add_argument
     add("--device", choices=("cpu", "cuda"), default="cpu")
     add("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    add("--workload", nargs="+", choices=list(BATCH), default=list(BATCH))
+    add("--workload", nargs="+", choices=list(BATCH), default=list(BATCH)[:3])
     add("--task", nargs="+", choices=TASKS, default=TASKS)
     add("--peer", nargs="+", choices=list(PEERS), default=list(PEERS))
     add("--scale", type=int, default=1, help="batch multiplier")

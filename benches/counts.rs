@@ -1,6 +1,6 @@
 //! Prints the simulator's counts for a warm run: `scripts/simulate cargo bench --bench counts`.
 //!
-//! Arguments such as `bf16:1500x333` replace the usual shapes and workloads.
+//! Arguments such as `bf16:1500x333` or `gpt` replace the usual shapes and workloads.
 //! These are counts of launches and memory traffic. They are not timings.
 
 #[path = "common/traffic.rs"]
@@ -25,20 +25,29 @@ const MATRICES: [([usize; 2], DType); 7] = [
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let arguments = std::env::args().skip(1).filter(|argument| !argument.starts_with('-'));
-    let chosen = arguments
-        .map(|text| parse(&text).ok_or(format!("`{text}` is not a matrix such as bf16:1500x333")))
+    let (mut workloads, matrices): (Vec<_>, Vec<_>) =
+        arguments.partition(|text| WORKLOADS.contains(&text.as_str()));
+    let mut matrices = matrices
+        .iter()
+        .map(|text| {
+            parse(text)
+                .ok_or(format!("`{text}` is not a workload, or a matrix such as bf16:1500x333"))
+        })
         .collect::<Result<Vec<_>, _>>()?;
+    if workloads.is_empty() && matrices.is_empty() {
+        (workloads, matrices) = (WORKLOADS.map(String::from).into(), MATRICES.into());
+    }
     let counters = Counters::open()?;
 
     let heading = format!("{:>13}{:>9}{:>9}", "bytes", "/ least", "sectors");
     println!("{:57}{:>31}{:>31}", "", "small tensors read once", "every load counted");
     println!("{:48}{:>9}{heading}{heading}{:>11}", "", "launches", "conflicts");
-    for &(shape, dtype) in if chosen.is_empty() { &MATRICES[..] } else { &chosen } {
+    for (shape, dtype) in matrices {
         for traffic in traffic::measure(&counters, shape, dtype)? {
             print(&traffic.name, &traffic.counts, Some(traffic.least_bytes));
         }
     }
-    for name in WORKLOADS.into_iter().filter(|_| chosen.is_empty()) {
+    for name in &workloads {
         let counts = traffic::adam_step(&counters, name)?;
         print(&format!("{name}, training step with Adam"), &counts, None);
         let mut store = traffic::store()?;

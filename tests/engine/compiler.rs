@@ -36,6 +36,17 @@ fn composites_and_their_gradients_are_one_step() -> Result<()> {
 }
 
 #[test]
+fn small_reductions_over_like_axes_share_a_step() -> Result<()> {
+    let plan = plan(&[8, 8], |_, x| {
+        let first = x.matmul(x);
+        let (early, second) = (first.sum_over(0), first.matmul(x));
+        [early, second.max_over(0)]
+    })?;
+    assert_eq!(plan.steps(), 3, "{plan}");
+    Ok(())
+}
+
+#[test]
 fn dead_code_goes_and_constants_fold() -> Result<()> {
     let plan = plan(&[4, 4], |g, x| {
         let _unused = x.matmul(x);
