@@ -89,7 +89,8 @@ def measure(case: Case, pergrad: str) -> Record:
         prefix, total = WHAT[case.task].replace("-", "_"), scale * (1 + batches)
         names = json.loads((folder / "reference.json").read_text())["parameters"]
         # The exporter keeps either name of a tied weight.
-        sums = (results.get(f"{prefix}/{n}", results.get(f"{prefix}/head.weight")) for n in names)
+        names = [name if f"{prefix}/{name}" in results else "head.weight" for name in names]
+        sums = (results[f"{prefix}/{name}"] for name in names)
         summary = [math.sqrt(np.square(s, dtype=np.float64).sum()) / total for s in sums]
     return {
         "status": "ok",
