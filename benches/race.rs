@@ -14,7 +14,7 @@ use std::path::Path;
 use std::time::Instant;
 use std::{env, fs};
 
-use pergrad::{Array, Options, Program, Store, WeightOptions};
+use pergrad::{Array, Program, Store, StoreOptions, WeightOptions};
 use profile::Profile;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::json;
@@ -27,7 +27,8 @@ fn main() -> Result<()> {
     let [name, task, device, threads, steps, folder] = &arguments[..] else {
         return Err("this is run by scripts/compare".into());
     };
-    let mut store = Store::with_options(device.parse()?, Options::new().threads(threads.parse()?))?;
+    let mut store =
+        Store::with_options(device.parse()?, StoreOptions::new().threads(threads.parse()?))?;
     if task == "gemm" {
         return gemm(&mut store, name.parse()?);
     }

@@ -5,7 +5,6 @@
 //!
 //! - [`Tensor::grad`] differentiates, and [`Graph::per_example`] does so for each example.
 //! - Only assigns change variables. [`Graph::after`] puts them in order, and a race does not compile.
-//! - [`nn`] has layers, [`optim`] optimisers, and [`data`] batches and files.
 //!
 //! ```
 //! use pergrad::{Device, Program, Store, ndarray::array};
@@ -23,9 +22,31 @@
 //! assert!((store.get(w)?.as_slice::<f32>()?[0] - 3.0).abs() < 1e-5);
 //! # Ok::<(), pergrad::Error>(())
 //! ```
+//!
+//! # Modules and features
+//!
+//! | module | what it has | feature |
+//! | --- | --- | --- |
+//! | [`nn`] | layers | |
+//! | [`optim`] | optimisers and learning-rate schedules | |
+//! | [`privacy`] | DP-SGD and its accountants | |
+//! | [`data`] | batches and safetensors files; with `extract`, datasets in files | |
+//! | [`onnx`] | models from ONNX files | `onnx` |
+//! | [`pretrained`] | Hugging Face models and their tokenizers | `pretrained` |
+//! | [`extract`] | per-example gradients from files to a file | `extract` |
+//! | [`attribution`] | which examples look wrong, and which mattered | `extract` |
+//! | [`report`] | a file of gradients as an HTML page | `extract` |
+//!
+//! The default feature `cli` builds the `pergrad` command and turns on `extract`, which turns on `onnx`
+//! and `pretrained`. With `default-features = false` the crate is the engine alone. CUDA needs no
+//! feature and no toolkit: its libraries are loaded when a GPU is first asked for.
+//!
+//! Warnings and timings go through the `tracing` crate, so install a subscriber to see them.
 
 // Some of the engine is used only by the tool, and a build with every feature finds what nothing uses.
 #![cfg_attr(not(feature = "extract"), allow(dead_code, unused_imports))]
+// The table above links to modules that a feature can leave out.
+#![cfg_attr(not(feature = "extract"), allow(rustdoc::broken_intra_doc_links))]
 
 mod array;
 #[cfg(feature = "extract")]
@@ -54,7 +75,7 @@ pub mod report;
 mod runtime;
 
 pub use array::{Array, DType, Element};
-pub use autodiff::{Backward, Source, Sources};
+pub use autodiff::{Backward, GradientSource, GradientSources};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Effect, Graph, Tensor, Variable};
 pub use ops::{
@@ -63,7 +84,7 @@ pub use ops::{
 };
 pub use per_example::{Form, PerExample};
 pub use runtime::{
-    Device, GradientReport, Init, Input, Inputs, Options, PlanSummary, Program, Store,
+    Device, GradientReport, Init, Input, Inputs, PlanSummary, Program, Store, StoreOptions,
     WeightOptions, check_gradients,
 };
 

@@ -1,7 +1,7 @@
 //! What the simulator counts in a warm run of memory-bound programs, beside the least that is possible.
 
 use pergrad::optim::{Adam, Optimizer};
-use pergrad::{Array, Backward, DType, Device, Options, Program, Result, Store, Tensor};
+use pergrad::{Array, Backward, DType, Device, Program, Result, Store, StoreOptions, Tensor};
 use pergrad_sim_counters::Counters;
 
 /// One warm run.
@@ -52,7 +52,7 @@ pub struct Traffic {
 
 /// A store in which each tensor is an allocation, as the cache rule needs.
 pub fn store() -> Result<Store> {
-    Store::with_options(Device::Cuda(0), Options::new().separate_buffers(true))
+    Store::with_options(Device::Cuda(0), StoreOptions::new().separate_buffers(true))
 }
 
 /// What a program takes, for a matrix `[rows, columns]`.

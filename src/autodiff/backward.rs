@@ -7,26 +7,26 @@ use crate::graph::{Graph, Tensor, Variable};
 /// Something to take a gradient for. Needed by name only to mix the two kinds in one list.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
-pub enum Source<'g> {
+pub enum GradientSource<'g> {
     /// Every read of the variable that the outputs use.
     Variable(Variable),
     /// An input or an intermediate value.
     Tensor(Tensor<'g>),
 }
 
-impl From<Variable> for Source<'_> {
+impl From<Variable> for GradientSource<'_> {
     fn from(variable: Variable) -> Self {
         Self::Variable(variable)
     }
 }
 
-impl<'g> From<Tensor<'g>> for Source<'g> {
+impl<'g> From<Tensor<'g>> for GradientSource<'g> {
     fn from(tensor: Tensor<'g>) -> Self {
         Self::Tensor(tensor)
     }
 }
 
-impl<'g> Source<'g> {
+impl<'g> GradientSource<'g> {
     /// Zeros of the gradient's type and shape. Fails unless the source is a float.
     pub(crate) fn zeros(self, graph: &'g Graph) -> Result<Tensor<'g>> {
         let ty = match self {
@@ -53,16 +53,16 @@ impl<'g> Source<'g> {
 /// A [`Variable`] or a [`Tensor`], or an array, slice or `Vec` of them.
 ///
 /// The gradients come back in the same form: one tensor, an array, or a `Vec`.
-pub trait Sources<'g>: sealed::List<'g> {}
+pub trait GradientSources<'g>: sealed::List<'g> {}
 
-impl<'g, T: sealed::List<'g>> Sources<'g> for T {}
+impl<'g, T: sealed::List<'g>> GradientSources<'g> for T {}
 
 mod sealed {
-    use super::{Source, Tensor, Variable};
+    use super::{GradientSource, Tensor, Variable};
 
     pub trait List<'g> {
         type Gradients;
-        fn list(&self) -> Vec<Source<'g>>;
+        fn list(&self) -> Vec<GradientSource<'g>>;
         fn pack(gradients: Vec<Tensor<'g>>) -> Self::Gradients;
     }
 
@@ -71,7 +71,7 @@ mod sealed {
             impl<'g> List<'g> for $type {
                 type Gradients = Tensor<'g>;
 
-                fn list(&self) -> Vec<Source<'g>> {
+                fn list(&self) -> Vec<GradientSource<'g>> {
                     vec![(*self).into()]
                 }
 
@@ -85,10 +85,10 @@ mod sealed {
 
     macro_rules! many {
         ($($type:ty),+) => {$(
-            impl<'g, T: Copy + Into<Source<'g>>> List<'g> for $type {
+            impl<'g, T: Copy + Into<GradientSource<'g>>> List<'g> for $type {
                 type Gradients = Vec<Tensor<'g>>;
 
-                fn list(&self) -> Vec<Source<'g>> {
+                fn list(&self) -> Vec<GradientSource<'g>> {
                     self.iter().map(|&source| source.into()).collect()
                 }
 
@@ -100,10 +100,10 @@ mod sealed {
     }
     many!(Vec<T>, &Vec<T>, &[T]);
 
-    impl<'g, T: Copy + Into<Source<'g>>, const N: usize> List<'g> for &[T; N] {
+    impl<'g, T: Copy + Into<GradientSource<'g>>, const N: usize> List<'g> for &[T; N] {
         type Gradients = [Tensor<'g>; N];
 
-        fn list(&self) -> Vec<Source<'g>> {
+        fn list(&self) -> Vec<GradientSource<'g>> {
             <[T; N]>::list(self)
         }
 
@@ -112,10 +112,10 @@ mod sealed {
         }
     }
 
-    impl<'g, T: Copy + Into<Source<'g>>, const N: usize> List<'g> for [T; N] {
+    impl<'g, T: Copy + Into<GradientSource<'g>>, const N: usize> List<'g> for [T; N] {
         type Gradients = [Tensor<'g>; N];
 
-        fn list(&self) -> Vec<Source<'g>> {
+        fn list(&self) -> Vec<GradientSource<'g>> {
             self.map(Into::into).into()
         }
 
@@ -131,7 +131,7 @@ impl<'g> Tensor<'g> {
     /// A gradient uses the snapshots that this tensor used, and is ordered after them, so it can be
     /// assigned to the same variables. A source that this tensor does not depend on is an error.
     #[track_caller]
-    pub fn grad<S: Sources<'g>>(self, sources: S) -> S::Gradients {
+    pub fn grad<S: GradientSources<'g>>(self, sources: S) -> S::Gradients {
         Backward::of(self).grad(sources)
     }
 }
@@ -174,7 +174,7 @@ impl<'g> Backward<'g> {
 
     /// Builds the gradients. Each has the type and shape of its source.
     #[track_caller]
-    pub fn grad<S: Sources<'g>>(self, sources: S) -> S::Gradients {
+    pub fn grad<S: GradientSources<'g>>(self, sources: S) -> S::Gradients {
         let (graph, sources) = (self.outputs[0].0.graph, sources.list());
         let gradients = graph.try_op("grad", || {
             let outputs = graph.group(self.outputs.iter().map(|&(output, _)| output));
@@ -186,7 +186,7 @@ impl<'g> Backward<'g> {
     }
 
     /// The gradients, without their control edge on the outputs.
-    pub(crate) fn unordered(&self, sources: &[Source<'g>]) -> Result<Vec<Tensor<'g>>> {
+    pub(crate) fn unordered(&self, sources: &[GradientSource<'g>]) -> Result<Vec<Tensor<'g>>> {
         let graph = self.outputs[0].0.graph;
         let zeros = sources.iter().map(|source| source.zeros(graph)).collect::<Result<Vec<_>>>()?;
         let seeded = self.outputs.iter().map(|&(output, seed)| {
@@ -198,7 +198,7 @@ impl<'g> Backward<'g> {
             Ok((output, seed))
         });
         let gradients = differentiate(graph, &seeded.collect::<Result<Vec<_>>>()?, sources);
-        let settle = |((gradient, zeros), source): ((Option<_>, _), &Source<'g>)| {
+        let settle = |((gradient, zeros), source): ((Option<_>, _), &GradientSource<'g>)| {
             gradient.or(self.zeros_if_unconnected.then_some(zeros)).ok_or_else(|| {
                 error!(Unconnected, "no gradient reaches {}", source.name(graph)).help(
                     "it is unused, or used only through `stop_gradient`, a comparison, an integer \

@@ -5,5 +5,5 @@ mod backward;
 mod reverse;
 mod rules;
 
-pub use backward::{Backward, Source, Sources};
+pub use backward::{Backward, GradientSource, GradientSources};
 pub(crate) use reverse::{Paths, differentiate};

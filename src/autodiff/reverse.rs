@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use super::Source;
+use super::GradientSource;
 use super::accumulate::accumulate;
 use super::rules::{carries_gradient, cotangent};
 use crate::error::{Result, ensure, error};
@@ -12,7 +12,7 @@ use crate::graph::{Context, GradientRule, Graph, Node, NodeId, Op, Tensor, Varia
 pub(crate) fn differentiate<'g>(
     graph: &'g Graph,
     outputs: &[(Tensor<'g>, Tensor<'g>)],
-    sources: &[Source<'g>],
+    sources: &[GradientSource<'g>],
 ) -> Vec<Option<Tensor<'g>>> {
     let _span = tracing::debug_span!("differentiate", sources = sources.len()).entered();
     let Paths { active, starts } =
@@ -50,12 +50,12 @@ impl Paths {
     pub fn new(
         graph: &Graph,
         outputs: impl Iterator<Item = NodeId>,
-        sources: &[Source<'_>],
+        sources: &[GradientSource<'_>],
     ) -> Self {
         let nodes = graph.nodes();
-        let earliest = |source: &Source<'_>| match source {
-            Source::Variable(_) => 0,
-            Source::Tensor(tensor) => tensor.id,
+        let earliest = |source: &GradientSource<'_>| match source {
+            GradientSource::Variable(_) => 0,
+            GradientSource::Tensor(tensor) => tensor.id,
         };
         let first = sources.iter().map(earliest).min().unwrap_or(NodeId::MAX);
         let (mut behind, mut frontier) = (Vec::new(), outputs.collect::<BTreeSet<_>>());
@@ -73,9 +73,9 @@ impl Paths {
                 reads.entry(variable).or_default().push(id);
             }
         }
-        let stands_for = |source: &Source<'_>| match source {
-            Source::Variable(variable) => reads.get(variable).cloned().unwrap_or_default(),
-            Source::Tensor(tensor) => vec![tensor.id],
+        let stands_for = |source: &GradientSource<'_>| match source {
+            GradientSource::Variable(variable) => reads.get(variable).cloned().unwrap_or_default(),
+            GradientSource::Tensor(tensor) => vec![tensor.id],
         };
         let starts: Vec<_> = sources.iter().map(stands_for).collect();
         let mut active: HashSet<_> = starts.iter().flatten().copied().collect();

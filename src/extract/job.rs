@@ -8,7 +8,7 @@ use super::named::named;
 use super::{Gradients, Loss};
 use crate::data::Source;
 use crate::error::{Result, ensure, error};
-use crate::runtime::{Device, Options, Store};
+use crate::runtime::{Device, Store, StoreOptions};
 
 named! {
     /// The type in which matrix products and convolutions run. Results are `f32` either way.
@@ -137,8 +137,8 @@ impl Job {
         Store::with_options(self.device.unwrap_or_else(Device::auto), self.options())
     }
 
-    pub(super) fn options(&self) -> Options {
-        self.threads.map_or(Options::new(), |threads| Options::new().threads(threads))
+    pub(super) fn options(&self) -> StoreOptions {
+        self.threads.map_or(StoreOptions::new(), |threads| StoreOptions::new().threads(threads))
     }
 
     pub(crate) fn report_progress(&self, done: usize, total: usize) {

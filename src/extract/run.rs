@@ -25,7 +25,7 @@ const FIRST_SAVE: Duration = Duration::from_millis(100);
 const SAVE_INTERVAL: Duration = Duration::from_millis(500);
 const WORK_FOR_EACH_SAVE: u32 = 20;
 
-/// What a finished file of gradients holds.
+/// What a finished file of gradients or scores covers.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Summary {

@@ -39,6 +39,16 @@ impl Shard {
         Ok(Self { index, count })
     }
 
+    /// Its number, counting from 0.
+    pub fn index(self) -> usize {
+        self.index
+    }
+
+    /// The number of shards.
+    pub fn count(self) -> usize {
+        self.count
+    }
+
     /// A name of this shard's own: `out.safetensors` gives `out-00002-of-00008.safetensors`.
     pub fn file_name(self, path: impl AsRef<Path>) -> PathBuf {
         let path = path.as_ref();

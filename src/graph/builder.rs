@@ -2,6 +2,7 @@
 
 use std::cell::{Cell, OnceCell, Ref, RefCell};
 use std::collections::HashSet;
+use std::fmt;
 use std::panic::Location;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -25,6 +26,15 @@ pub struct Graph {
     notes: RefCell<Vec<String>>,
     /// The nodes of the `cond` branches that have ended.
     sealed: RefCell<HashSet<NodeId>>,
+}
+
+impl fmt::Debug for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Graph")
+            .field("nodes", &self.nodes.borrow().len())
+            .field("error", &self.error.get())
+            .finish_non_exhaustive()
+    }
 }
 
 /// What each new node inherits.

@@ -46,7 +46,7 @@ impl Model {
     /// Adds each parameter to the store, under its name in the file and in the store's parameter type.
     ///
     /// The model computes in `f32`, also if it was saved in 16 bits. With
-    /// [`Options::parameter_dtype`](crate::Options::parameter_dtype) at `F64` it computes in `f64`, and
+    /// [`StoreOptions::parameter_dtype`](crate::StoreOptions::parameter_dtype) at `F64` it computes in `f64`, and
     /// at a 16-bit type its matrix products and convolutions are of that type.
     pub fn new(store: &mut Store, file: &File) -> Result<Self> {
         check_supported(file)?;

@@ -11,7 +11,7 @@ pub trait Rule: Send + Sync + 'static {
     /// Returns the parameter's new value, and replaces each of `slots` with its own.
     fn apply<'g>(&self, update: &Update<'g>, slots: &mut [Tensor<'g>]) -> Tensor<'g>;
 
-    /// Refuses settings that make no sense.
+    /// Refuses settings that make no sense, with an error from [`Error::new`](crate::Error::new).
     fn validate(&self) -> Result<()> {
         Ok(())
     }

@@ -13,6 +13,7 @@ mod trace;
 mod vectorize;
 
 use std::borrow::Borrow;
+use std::fmt;
 
 pub use gradient::Form;
 use gradient::{Gradient, total};
@@ -77,6 +78,15 @@ pub struct PerExample<'g> {
     losses: Tensor<'g>,
     parameters: Vec<Variable>,
     gradients: Vec<Gradient<'g>>,
+}
+
+impl fmt::Debug for PerExample<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PerExample")
+            .field("losses", &self.losses)
+            .field("parameters", &self.parameters.len())
+            .finish_non_exhaustive()
+    }
 }
 
 impl<'g> PerExample<'g> {

@@ -10,7 +10,7 @@ use super::gradient::Gradient;
 use super::recognize::recognize;
 use super::vectorize::{Mapped, Vectorizer};
 use crate::array::{DType, TensorType};
-use crate::autodiff::{Paths, Source, differentiate};
+use crate::autodiff::{GradientSource, Paths, differentiate};
 use crate::error::{Result, ensure, error};
 use crate::graph::{Graph, Op, Tensor, Variable, reachable};
 
@@ -23,7 +23,8 @@ pub(super) fn trace<'g>(
 ) -> Result<(Tensor<'g>, Vec<Gradient<'g>>)> {
     let _span = tracing::debug_span!("per_example", parameters = parameters.len()).entered();
     let size = batch_size(batch)?;
-    let sources: Vec<_> = parameters.iter().map(|&parameter| Source::from(parameter)).collect();
+    let sources: Vec<_> =
+        parameters.iter().map(|&parameter| GradientSource::from(parameter)).collect();
     let zeros = sources.iter().map(|source| source.zeros(graph)).collect::<Result<Vec<_>>>()?;
     check_parameters(graph, parameters, batch)?;
 

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::Path;
+use std::sync::Arc;
 
 use super::Checkpoint;
 use super::checkpoint::Built;
@@ -16,9 +17,10 @@ use crate::runtime::Store;
 /// A pretrained model. It computes what transformers does in evaluation mode, so has no dropout.
 ///
 /// Its variables have their names in the checkpoint's files, and the store's
-/// [parameter type](crate::Options::parameter_dtype). A tied weight is one variable.
+/// [parameter type](crate::StoreOptions::parameter_dtype). A tied weight is one variable.
+#[derive(Clone)]
 pub struct Model {
-    network: Box<dyn Network>,
+    network: Arc<dyn Network>,
     parameters: Vec<Variable>,
     #[cfg_attr(not(feature = "extract"), expect(dead_code))]
     pub(crate) embeddings: Vec<Embedding>,
@@ -36,7 +38,7 @@ impl Model {
         let Built { network, parameters, embeddings, .. } =
             checkpoint.files.build(Destination::Store(store))?;
         Ok(Self {
-            network,
+            network: network.into(),
             parameters,
             embeddings,
             dtype,

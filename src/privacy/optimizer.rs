@@ -68,7 +68,7 @@ impl<'a, const N: usize> PrivateOptimizer<'a, N> {
         if store.allows_tf32() {
             let error =
                 error!(InvalidArgument, "TF32 could carry a gradient past its clipping bound");
-            return Err(error.help("train privately in a store without `Options::tf32`"));
+            return Err(error.help("train privately in a store without `StoreOptions::tf32`"));
         }
         let scales = options.scales()?;
         let pace = options.pace(scales.expected_batch_size, data.len())?;

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::{Program, Store};
 use crate::array::{Array, DType, Scalar};
-use crate::autodiff::{Backward, Source};
+use crate::autodiff::{Backward, GradientSource};
 use crate::error::{Result, ensure, error};
 use crate::graph::{Graph, Tensor, Variable};
 use crate::primitive::Stream;
@@ -51,7 +51,7 @@ impl fmt::Display for GradientReport {
 }
 
 /// Compares the gradient of `function` with finite differences, at every entry of each float input
-/// and of each of `variables`. Those must be `f64`: see [`Options::parameter_dtype`](crate::Options::parameter_dtype).
+/// and of each of `variables`. Those must be `f64`: see [`StoreOptions::parameter_dtype`](crate::StoreOptions::parameter_dtype).
 ///
 /// A result with several elements is reduced with fixed random weights. Random ops repeat their draws.
 /// Whatever `function` assigns is undone after each evaluation, so the store is left as it was.
@@ -69,8 +69,8 @@ pub fn check_gradients(
         .collect();
     let mut gradient = Program::dynamic(|g, x| {
         let source = |subject: &Subject| match *subject {
-            Subject::Input(index) => Source::Tensor(x[index]),
-            Subject::Variable(variable) => Source::Variable(variable),
+            Subject::Input(index) => GradientSource::Tensor(x[index]),
+            Subject::Variable(variable) => GradientSource::Variable(variable),
         };
         let sources: Vec<_> = subjects.iter().map(source).collect();
         Backward::of(weighted(function(g, x))).zeros_if_unconnected().grad(sources)

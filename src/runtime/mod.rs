@@ -15,7 +15,7 @@ pub use device::Device;
 pub(crate) use gradient_check::derivative;
 pub use gradient_check::{GradientReport, check_gradients};
 pub use inputs::{Input, Inputs};
-pub use options::Options;
+pub use options::StoreOptions;
 pub use program::Program;
 pub use store::{Init, Store};
 pub use summary::PlanSummary;

@@ -6,20 +6,20 @@ use crate::backend::Settings;
 /// Settings for [`Store::with_options`](crate::Store::with_options).
 #[derive(Clone, Copy, Debug)]
 #[must_use]
-pub struct Options {
+pub struct StoreOptions {
     pub(super) seed: u64,
     pub(super) parameter_dtype: DType,
     pub(super) fuse: bool,
     pub(super) backend: Settings,
 }
 
-impl Default for Options {
+impl Default for StoreOptions {
     fn default() -> Self {
         Self { seed: 0, parameter_dtype: DType::F32, fuse: true, backend: Settings::default() }
     }
 }
 
-impl Options {
+impl StoreOptions {
     /// The defaults.
     pub fn new() -> Self {
         Self::default()

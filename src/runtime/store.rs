@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Device, Options};
+use super::{Device, StoreOptions};
 use crate::array::{Array, DType, Scalar, TensorType};
 use crate::backend::Backend;
 use crate::error::{Result, ensure, error};
@@ -17,7 +17,7 @@ const RANDOM_STATE: &str = "pergrad.random";
 /// Named buffers on one device, which only the assign ops of a running program change.
 pub struct Store {
     device: Device,
-    pub(super) options: Options,
+    pub(super) options: StoreOptions,
     pub(super) variables: Arc<Variables>,
     by_name: HashMap<String, Variable>,
     /// The variables that describe a training run, and not its model.
@@ -40,13 +40,13 @@ pub enum Init {
 }
 
 impl Store {
-    /// An empty store with the default [`Options`].
+    /// An empty store with the default [`StoreOptions`].
     pub fn new(device: Device) -> Result<Self> {
-        Self::with_options(device, Options::new())
+        Self::with_options(device, StoreOptions::new())
     }
 
     /// An empty store.
-    pub fn with_options(device: Device, options: Options) -> Result<Self> {
+    pub fn with_options(device: Device, options: StoreOptions) -> Result<Self> {
         let dtype = options.parameter_dtype;
         ensure!(dtype.is_float(), DType, "parameters must be floats, not {dtype}");
         ensure!(

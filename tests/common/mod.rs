@@ -1,26 +1,26 @@
 //! What the test targets share: running a test on every device, and comparing arrays.
 
-use pergrad::{Array, Device, Error, ErrorKind, Options, Result, Store};
+use pergrad::{Array, Device, Error, ErrorKind, Result, Store, StoreOptions};
 
 /// Where a test runs.
 #[derive(Clone, Copy, Debug)]
 pub struct Target {
     pub device: Device,
-    pub options: Options,
+    pub options: StoreOptions,
 }
 
 impl Target {
     pub fn cpu() -> Self {
-        Self { device: Device::Cpu, options: Options::new() }
+        Self { device: Device::Cpu, options: StoreOptions::new() }
     }
 
     /// One arena would hide an overrun into a neighbour, so the GPU also runs with separate buffers.
     pub fn gpus() -> [Self; 2] {
-        let arena = Self { device: Device::Cuda(0), options: Options::new() };
+        let arena = Self { device: Device::Cuda(0), options: StoreOptions::new() };
         [arena, arena.with(|options| options.separate_buffers(true))]
     }
 
-    pub fn with(self, change: impl FnOnce(Options) -> Options) -> Self {
+    pub fn with(self, change: impl FnOnce(StoreOptions) -> StoreOptions) -> Self {
         Self { options: change(self.options), ..self }
     }
 

@@ -141,7 +141,7 @@ fn match_pytorch(on: Target, weights: DType, inputs: DType, tolerance: f64) -> R
         let floats: Vec<_> = (1..inputs.len()).filter(|&i| inputs[i].dtype().is_float()).collect();
         let results = Program::dynamic(|_, x| {
             let y = forward(&x[1..]).cast(x[0].dtype());
-            let sources = floats.iter().map(|&i| pergrad::Source::from(x[i]));
+            let sources = floats.iter().map(|&i| pergrad::GradientSource::from(x[i]));
             let sources: Vec<_> = sources.chain(parameters.iter().map(|&p| p.into())).collect();
             [vec![y], Backward::seeded(y, x[0]).grad(sources)].concat()
         })

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::num::NonZeroU16;
 
-use pergrad::{Device, Options, Store};
+use pergrad::{Device, Store, StoreOptions};
 
 use crate::{Result, tell};
 
@@ -56,8 +56,8 @@ impl Flags {
         Ok(device)
     }
 
-    pub fn open(&self, options: Options) -> Result<Store> {
-        let options = self.threads().into_iter().fold(options, Options::threads);
+    pub fn open(&self, options: StoreOptions) -> Result<Store> {
+        let options = self.threads().into_iter().fold(options, StoreOptions::threads);
         Ok(Store::with_options(self.choose(0)?, options)?)
     }
 }

@@ -11,7 +11,7 @@ use crate::graph::{Op, reachable};
 use crate::onnx::fold::Evaluator;
 use crate::onnx::{File, Model};
 use crate::primitive::Unary;
-use crate::{Array, DType, Device, ErrorKind, Options, Program, Result, Store, Tensor};
+use crate::{Array, DType, Device, ErrorKind, Program, Result, Store, StoreOptions, Tensor};
 
 const FIXTURES: &str = "tests/fixtures/onnx";
 
@@ -104,7 +104,7 @@ impl Case {
     }
 }
 
-fn loaded(file: &File, options: Options) -> Result<(Store, Model)> {
+fn loaded(file: &File, options: StoreOptions) -> Result<(Store, Model)> {
     let mut store = Store::with_options(Device::Cpu, options)?;
     let model = Model::new(&mut store, file)?;
     Ok((store, model))
@@ -114,7 +114,7 @@ fn loaded(file: &File, options: Options) -> Result<(Store, Model)> {
 fn every_export_gives_pytorchs_gradients() -> Result<()> {
     let (mut failures, mut count) = (Vec::new(), 0);
     for case in Case::all()?.iter().filter(|case| case.about["refuse"].is_null()) {
-        let load = loaded(&case.file, Options::new());
+        let load = loaded(&case.file, StoreOptions::new());
         let error = load.and_then(|(mut store, model)| case.error(&mut store, &model));
         let line = format!("{}: {error:?}", case.folder.display());
         println!("{line}");
@@ -131,7 +131,7 @@ fn examples_that_interact_are_refused_with_the_node() -> Result<()> {
     cases.retain(|case| case.about["refuse"].is_string());
     assert_eq!(cases.len(), 12);
     for case in cases {
-        let (mut store, model) = loaded(&case.file, Options::new())?;
+        let (mut store, model) = loaded(&case.file, StoreOptions::new())?;
         let name = case.folder.file_name().unwrap().to_str().unwrap();
         let culprit = match name {
             "refuse_batch_mean" => "they first mix in the ReduceMean node",
@@ -159,7 +159,7 @@ fn parameters_are_pytorchs_in_the_files_order() -> Result<()> {
     cases.retain(|case| case.about["params"].is_array());
     assert_eq!(cases.len(), 25);
     for case in cases {
-        let (store, model) = loaded(&case.file, Options::new())?;
+        let (store, model) = loaded(&case.file, StoreOptions::new())?;
         let names: Vec<_> = model.parameters().iter().map(|&it| store.name(it).unwrap()).collect();
         assert_eq!(Value::from(names), case.about["params"], "{:?}", case.folder);
         assert_eq!(store.parameters(), model.parameters());
@@ -171,11 +171,12 @@ fn parameters_are_pytorchs_in_the_files_order() -> Result<()> {
 fn a_model_computes_in_f64_or_in_mixed_precision() -> Result<()> {
     for name in ["cases/llama", "cases/resnet_batchnorm", "cases/gru", "exports/unet"] {
         let case = Case::named(name)?;
-        let (mut store, model) = loaded(&case.file, Options::new().parameter_dtype(DType::F64))?;
+        let (mut store, model) =
+            loaded(&case.file, StoreOptions::new().parameter_dtype(DType::F64))?;
         // The expected values, and the file's constants, were rounded to `f32`.
         assert!(case.error(&mut store, &model)? < 3e-7, "{name}");
 
-        let (mut store, model) = loaded(&case.file, Options::new())?;
+        let (mut store, model) = loaded(&case.file, StoreOptions::new())?;
         let error = case.error(&mut store, &model.with_products_in(DType::BF16))?;
         assert!((1e-4..0.2).contains(&error), "{name}: {error}");
     }
@@ -186,7 +187,7 @@ fn a_model_computes_in_f64_or_in_mixed_precision() -> Result<()> {
 fn spelled_out_layers_become_composites() -> Result<()> {
     for name in ["encoder_sequence_first", "llama", "bert", "gpt2"] {
         let case = Case::named(&format!("cases/{name}"))?;
-        let (store, model) = loaded(&case.file, Options::new())?;
+        let (store, model) = loaded(&case.file, StoreOptions::new())?;
         let mut program = Program::dynamic(|_, x| {
             let y = model.forward(x)[0];
             // Walks back from the output, around the composites. Only BERT's pooler has a `tanh` of its own.
@@ -214,7 +215,7 @@ fn spelled_out_layers_become_composites() -> Result<()> {
 fn a_fixed_batch_costs_no_copies_of_the_example() -> Result<()> {
     for name in ["fixed_transformer", "fixed_transformer_script", "fixed_lstm"] {
         let case = Case::named(&format!("exports/{name}"))?;
-        let (store, model) = loaded(&case.file, Options::new())?;
+        let (store, model) = loaded(&case.file, StoreOptions::new())?;
         let fixed = model.batching.fixed.unwrap();
         // The multiplications in the matrix products that the output needs.
         let work = |rows: usize| {
@@ -246,7 +247,7 @@ fn a_fixed_batch_runs_and_differentiates_at_any_other_size() -> Result<()> {
         ["exports/fixed_transformer", "exports/time_first_fixed", "cases/attention_fixed_batch"]
     {
         let case = Case::named(name)?;
-        let (mut store, model) = loaded(&case.file, Options::new())?;
+        let (mut store, model) = loaded(&case.file, StoreOptions::new())?;
         let axis = model.batching.axes[0].unwrap() as isize;
         let mut program = Program::dynamic(|g, batch| {
             let y = model.forward(&[batch[0].transpose(0, axis)])[0].transpose(0, axis);

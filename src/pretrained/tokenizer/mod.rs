@@ -14,6 +14,7 @@ use crate::error::{Error, Result, error};
 ///
 /// It adds the special tokens that `tokenizer(text)` adds in transformers, and neither trims the
 /// text nor cuts it.
+#[derive(Clone)]
 pub struct Tokenizer {
     pipeline: tokenizers::Tokenizer,
     /// Whether a text that is too long loses its start, and not its end.

@@ -7,7 +7,7 @@ use pergrad::data::{Dataset, Source, save_safetensors};
 use pergrad::nn::Linear;
 use pergrad::optim::{Adam, Optimizer, Schedule};
 use pergrad::report::Report;
-use pergrad::{Array, DType, Options, Program, Store, Tensor};
+use pergrad::{Array, DType, Program, Store, StoreOptions, Tensor};
 
 use crate::{Result, devices, tell};
 
@@ -44,7 +44,7 @@ fn is_changed(example: usize) -> bool {
 }
 
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
-    let mut store = arguments.device.open(Options::new().seed(arguments.seed))?;
+    let mut store = arguments.device.open(StoreOptions::new().seed(arguments.seed))?;
     let folder = &arguments.output;
     std::fs::create_dir_all(folder).map_err(|cause| {
         format!("cannot use {} as the output folder: {cause}", folder.display())
