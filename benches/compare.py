@@ -131,10 +131,14 @@ class Race:
         expected = self.prepare(case.workload, "reference", "torch")[case.task]
         if case.peer == EXPORTED:
             self.prepare(case.workload, "export", EXPORTED)
+            if case.task != "norms":  # The exporter renames and reorders parameters.
+                expected = sorted(expected)
         record |= self.run(case, tuned=case.peer != EXPORTED)
         if record["status"] != "ok":
             return record
-        error = math.dist(record.pop("summary"), expected) / math.hypot(*expected)
+        got = record.pop("summary")
+        distance = math.dist(got, expected) if len(got) == len(expected) else math.inf
+        error = distance / math.hypot(*expected)
         return record | {"error": error, "status": "ok" if error < TOLERANCE else "disagrees"}
 
     def cell(self, workload: str, task: str, peers: list[str]) -> Iterator[Record]:
@@ -217,6 +221,8 @@ def main() -> None:
     if any(r["peer"] in (OWN, EXPORTED) and r["status"] not in ("ok", "skipped") for r in fresh):
         sys.exit("pergrad failed, or disagreed with the reference")
     if args.publish:
+        if not any(peers for _, peers in report.cells(records)):
+            sys.exit("there is nothing to publish: no cell has times for pergrad and for a peer")
         report.publish(records, saved["gemm"], ROOT / "docs")
 
 

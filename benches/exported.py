@@ -86,12 +86,9 @@ def measure(case: Case, pergrad: str) -> Record:
     if case.task == "norms":
         summary = [float(norm) / scale for norm in results["norm"][-case.batch :]]
     else:
-        prefix, total = WHAT[case.task].replace("-", "_"), scale * (1 + batches)
-        names = json.loads((folder / "reference.json").read_text())["parameters"]
-        # The exporter keeps either name of a tied weight.
-        names = [name if f"{prefix}/{name}" in results else "head.weight" for name in names]
-        sums = (results[f"{prefix}/{name}"] for name in names)
-        summary = [math.sqrt(np.square(s, dtype=np.float64).sum()) / total for s in sums]
+        sums = (values for name, values in results.items() if "/" in name)
+        norms = sorted(math.sqrt(np.square(values, dtype=np.float64).sum()) for values in sums)
+        summary = [norm / (scale * (1 + batches)) for norm in norms]
     return {
         "status": "ok",
         "median_ms": statistics.median(times),

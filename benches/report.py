@@ -164,7 +164,7 @@ def chart(records: list[Record]) -> str:
     """SVG: a pair of bars for each cell, the longer of which fills the width."""
     raced = [(own, peers[0]) for own, peers in cells(records) if peers]
     workloads = list(dict.fromkeys(own["workload"] for own, _ in raced))
-    left, column, row, bar = 100, 250, 46, 130
+    left, column, row, bar = 100, 270, 46, 130
     width, height = left + column * len(workloads), 64 + row * len(TASKS)
     shapes = [f'<rect width="{width}" height="{height}" rx="6" fill="#fff"/>']
 
