@@ -40,9 +40,7 @@ impl Inspection {
                 (it.name.as_str(), it.shape.as_slice(), it.why_constant.map(str::to_owned))
             }),
         );
-        let nodes = |count: usize| format!("{count} node{}", if count == 1 { "" } else { "s" });
-        let unsupported = file.unsupported_operators().iter();
-        this.add("unsupported operators", unsupported.map(|(name, n)| [name.clone(), nodes(*n)]));
+        this.add("unsupported operators", file.unsupported().iter().cloned());
         this
     }
 

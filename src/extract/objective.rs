@@ -140,7 +140,7 @@ impl Objective {
             &inputs,
             Location::caller(),
             |_, inputs| {
-                output = Some(model.forward_example(inputs)[0].ty());
+                output = Some(model.forward_example(inputs).ty());
                 Vec::new()
             },
         )?;
@@ -153,7 +153,7 @@ impl Objective {
             Model::Onnx(model) => {
                 let has_target = self.loss != Loss::Output;
                 let (inputs, target) = example.split_at(example.len() - usize::from(has_target));
-                self.loss.of(model.forward_example(inputs)[0], target.first().copied())
+                self.loss.of(model.forward_example(inputs), target.first().copied())
             }
             Model::Pretrained(model, _) => model.example_loss(example),
         }

@@ -5,10 +5,12 @@ use std::panic::Location;
 use std::sync::Arc;
 
 use super::file::{Extent, Port};
+use super::findings::follow;
 use super::independence::{Layout, PROBE_BATCH};
 use super::model::Model;
 use super::one_row::first_example;
-use super::owners::Place;
+use super::owners::{Place, Tracker};
+use super::pooled::first_example_alone;
 use crate::array::{DType, TensorType};
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::graph::{Graph, Tensor, Variables};
@@ -29,6 +31,15 @@ pub(crate) struct ExampleInput {
     pub dtype: DType,
     /// Without the batch axis. `None` is any extent.
     pub shape: Vec<Option<usize>>,
+}
+
+/// What is taken from the trace of one example.
+#[derive(Clone, Copy, PartialEq)]
+enum Wanted {
+    First,
+    All,
+    /// All outputs, to be stacked with those of other examples. A sum over the batch cannot be.
+    Rows,
 }
 
 impl Batching {
@@ -138,7 +149,7 @@ impl Model {
     ) -> Result<()> {
         let (variables, types) = (Arc::new(variables.clone()), self.input_types(shapes, size)?);
         let traced = Graph::trace(variables, &types, Location::caller(), |g, inputs| {
-            look(inputs, g.try_op("forward", || self.trace(g, inputs)));
+            look(inputs, g.try_op("forward", || self.trace_as(g, inputs, Some(size))));
             Vec::new()
         });
         traced.map(drop)
@@ -186,11 +197,11 @@ impl Model {
         self.inputs.iter().zip(&self.batching.axes).map(describe).collect()
     }
 
-    /// The outputs for one example, whatever batch the file has and wherever it has it.
+    /// The first output for one example, whatever batch the file has and wherever it has it.
     ///
-    /// Inputs and outputs are `[1, ..]`, but a loss may be a scalar.
+    /// There is at least one input. Inputs and output are `[1, ..]`, but a loss may be a scalar.
     #[track_caller]
-    pub(crate) fn forward_example<'g>(&self, inputs: &[Tensor<'g>]) -> Vec<Tensor<'g>> {
+    pub(crate) fn forward_example<'g>(&self, inputs: &[Tensor<'g>]) -> Tensor<'g> {
         self.as_op(inputs, |g| {
             let single = inputs.iter().all(|x| x.rank() > 0 && x.extent(0) == 1);
             ensure!(single, Shape, "expected one example, got {inputs:?}");
@@ -200,8 +211,12 @@ impl Model {
                 _ if y.rank() == 0 => y,
                 _ => y.unsqueeze(0),
             };
-            Ok(self.trace_example(g, &example)?.into_iter().map(batch_first).collect())
-        })
+            Ok(self
+                .trace_example(g, &example, Wanted::First)?
+                .into_iter()
+                .map(batch_first)
+                .collect())
+        })[0]
     }
 
     /// The graph as it is if it takes this batch, and otherwise one example vectorised.
@@ -235,7 +250,11 @@ impl Model {
         if size == 1 {
             let example: Vec<_> =
                 inputs.iter().zip(&shapes).map(|(x, shape)| x.reshape(shape)).collect();
-            return Ok(self.trace_example(g, &example)?.into_iter().map(|(y, _)| y).collect());
+            return Ok(self
+                .trace_example(g, &example, Wanted::All)?
+                .into_iter()
+                .map(|(y, _)| y)
+                .collect());
         }
 
         let stacked = |(x, axis): (&Tensor<'g>, &Option<usize>)| match *axis {
@@ -246,7 +265,7 @@ impl Model {
         let mut places = Vec::new();
         let outputs = g.vectorized(&batch, |example| {
             let outputs;
-            (outputs, places) = self.trace_example(g, example)?.into_iter().unzip();
+            (outputs, places) = self.trace_example(g, example, Wanted::Rows)?.into_iter().unzip();
             Ok(outputs)
         })?;
         let in_place = |(y, place): (Tensor<'g>, Option<Place>)| {
@@ -263,6 +282,7 @@ impl Model {
         &self,
         g: &'g Graph,
         example: &[Tensor<'g>],
+        wanted: Wanted,
     ) -> Result<Vec<(Tensor<'g>, Option<Place>)>> {
         let shapes: Vec<_> = example.iter().map(|x| x.shape()).collect();
         let baked = self.baked_batch(g.variables(), &shapes)?;
@@ -272,7 +292,11 @@ impl Model {
                 [1, size].map(|size| self.batching.batched(position, &x.shape(), size));
             x.reshape(one).broadcast_to(all)
         };
-        let outputs = self.trace(g, &example.iter().enumerate().map(copies).collect::<Vec<_>>())?;
+        let copies: Vec<_> = example.iter().enumerate().map(copies).collect();
+        let mut outputs = self.trace(g, &copies)?;
+        if wanted == Wanted::First {
+            outputs.truncate(1);
+        }
         let survey = self.survey(g.variables(), &shapes, baked, &HashMap::new())?;
 
         let no_rows = |position: usize, cause: &str| {
@@ -294,6 +318,12 @@ impl Model {
                 Ok((y.reshape(shape), Some(place)))
             }
             Layout::Apart(..) if position == 0 => Err(no_rows(position, "has a batch baked in")),
+            Layout::Pooled if size > 1 && wanted != Wanted::Rows => {
+                let axes = &self.batching.axes;
+                let findings = follow(&copies, axes, Some(&[y]), size, &mut Tracker::default())?;
+                let unclear = || no_rows(position, &format!("fixes a batch of {size}"));
+                Ok((first_example_alone(y, &findings, size).ok_or_else(unclear)?, None))
+            }
             layout if size > 1 && (position == 0 || matches!(layout, Layout::Pooled)) => {
                 Err(no_rows(position, &format!("fixes a batch of {size}")))
             }

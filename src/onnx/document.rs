@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::{limits, ops, proto};
+use super::{limits, proto};
 use crate::error::{Result, ensure, error};
 
 type FunctionKey = (String, String, String);
@@ -78,17 +78,6 @@ impl Document {
             let attributes = function.nodes.iter_mut().flat_map(|node| &mut node.attributes);
             attribute_tensors(attributes.chain(&mut function.defaults), visit)
         })
-    }
-}
-
-impl Census<'_> {
-    /// Each operator, or use of one, that cannot be imported, and how many nodes have it.
-    pub fn unsupported(&self) -> Vec<(String, usize)> {
-        let mut counts = BTreeMap::new();
-        for description in self.nodes.iter().filter_map(|node| ops::find(node).err()) {
-            *counts.entry(description).or_default() += 1;
-        }
-        counts.into_iter().collect()
     }
 }
 

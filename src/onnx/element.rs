@@ -23,21 +23,29 @@ impl ElementType {
             10 => DType::F16,
             11 => DType::F64,
             16 => DType::BF16,
-            code => {
-                let name = match code {
-                    4 => "uint16",
-                    8 => "string",
-                    12 => "uint32",
-                    13 => "uint64",
-                    14 | 15 => "complex",
-                    17..=20 | 24 => "float8",
-                    21 | 22 => "int4",
-                    23 => "float4",
-                    _ => &format!("number {code}"),
-                };
-                return Err(error!(Format, "the element type {name} is not supported"));
-            }
+            _ => return Err(error!(Format, "the element type {} is not supported", self.name())),
         })
+    }
+
+    /// What to list the type as, if the engine has none for it.
+    pub fn unsupported(self) -> Option<String> {
+        self.dtype().is_err().then(|| format!("the element type {}", self.name()))
+    }
+
+    /// The name of a type that is not supported.
+    fn name(self) -> String {
+        let name = match self.0 {
+            4 => "uint16",
+            8 => "string",
+            12 => "uint32",
+            13 => "uint64",
+            14 | 15 => "complex",
+            17..=20 | 24 => "float8",
+            21 | 22 => "int4",
+            23 => "float4",
+            code => return format!("number {code}"),
+        };
+        name.to_owned()
     }
 
     /// The width of a signed integer type that is held in a wider one.

@@ -8,6 +8,7 @@ use super::document::{Document, Uses};
 use super::element::ElementType;
 use super::parameters::{Initializer, Marks, classify};
 use super::stored::{Folder, checked_shape, size_of_file, unreadable};
+use super::unsupported::Unsupported;
 use super::{limits, proto, warnings};
 use crate::array::DType;
 use crate::error::{Bytes, Error, ErrorKind, Result, ensure, error};
@@ -22,7 +23,7 @@ pub struct File {
     inputs: Vec<Port>,
     outputs: Vec<Port>,
     initializers: Vec<Initializer>,
-    unsupported: Vec<(String, usize)>,
+    unsupported: Vec<[String; 2]>,
     warnings: Vec<String>,
 }
 
@@ -48,7 +49,8 @@ pub enum Extent {
 }
 
 impl File {
-    /// Reads a model. One with unsupported operators opens too, so that they can be listed.
+    /// Reads a model. One with unsupported operators or types opens too, and [`Model::new`](super::Model::new)
+    /// lists them.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
         let path = path.as_ref();
         let (size, most) = (size_of_file(path)?, limits::FILE_BYTES);
@@ -72,14 +74,21 @@ impl File {
         let model = proto::Model::parse(bytes)?;
         let producer = format!("{} {}", model.producer_name, model.producer_version);
         let (mut document, folder) = (Document::new(model)?, Folder::of(path)?);
-        let external = check_tensors(&mut document, &folder)?;
+        let mut unsupported = Unsupported::default();
+        let external = check_tensors(&mut document, &folder, &mut unsupported)?;
 
         let (graph, census) = (&document.graph, document.census()?);
         let (marks, uses) = (Marks::new(graph), Uses::new(&document));
         let initializers = classify(&document, &marks, &uses)?;
         let stored: HashSet<_> = initializers.iter().map(|it| it.name.as_str()).collect();
         let fed = graph.inputs.iter().filter(|input| !stored.contains(input.name.as_str()));
-        let inputs = fed.map(Port::new).collect::<Result<Vec<_>>>()?;
+        census.nodes.iter().for_each(|node| unsupported.check_node(node));
+        let mut port = |info: &proto::ValueInfo, role| {
+            Some(Port::new(&info.name, unsupported.check_port(info, role)?))
+        };
+        let inputs = fed.filter_map(|it| port(it, "input")).collect::<Result<Vec<_>>>()?;
+        let outputs = graph.outputs.iter().filter_map(|it| port(it, "output"));
+        let outputs = outputs.collect::<Result<_>>()?;
         for Port { name, shape, .. } in &inputs {
             ensure!(shape.is_some(), Format, "the input `{name}` has no shape");
         }
@@ -95,8 +104,8 @@ impl File {
             paths: [path.to_owned()].into_iter().chain(external).collect(),
             producer: producer.trim().to_owned(),
             inputs,
-            outputs: graph.outputs.iter().map(Port::new).collect::<Result<_>>()?,
-            unsupported: census.unsupported(),
+            outputs,
+            unsupported: unsupported.rows(),
             warnings: evidence.warnings(),
             initializers,
             document,
@@ -105,17 +114,17 @@ impl File {
     }
 
     /// The model's file, and then each file of its external data.
-    pub fn paths(&self) -> &[PathBuf] {
+    pub(crate) fn paths(&self) -> &[PathBuf] {
         &self.paths
     }
 
     /// The version of the standard operators that the model uses.
-    pub fn opset(&self) -> i64 {
+    pub(crate) fn opset(&self) -> i64 {
         self.document.opset
     }
 
     /// The name and version of the program that wrote the file. It may be empty.
-    pub fn producer(&self) -> &str {
+    pub(crate) fn producer(&self) -> &str {
         &self.producer
     }
 
@@ -130,12 +139,12 @@ impl File {
     }
 
     /// The stored tensors, parameters and constants alike, in the file's order.
-    pub fn initializers(&self) -> &[Initializer] {
+    pub(crate) fn initializers(&self) -> &[Initializer] {
         &self.initializers
     }
 
-    /// Each operator that cannot be imported, with the number of nodes that use it, sorted by name.
-    pub fn unsupported_operators(&self) -> &[(String, usize)] {
+    /// Each operator or type that cannot be imported, and how many nodes or tensors have it.
+    pub(crate) fn unsupported(&self) -> &[[String; 2]] {
         &self.unsupported
     }
 
@@ -149,17 +158,24 @@ impl File {
         let found = self.initializers.iter_mut().find(|initializer| initializer.name == name);
         let it =
             found.ok_or_else(|| error!(InvalidArgument, "no initializer is named `{name}`"))?;
-        ensure!(it.dtype.is_float(), DType, "`{name}` is {}, so has no gradient", it.dtype);
+        let dtype = it.element.dtype()?;
+        ensure!(dtype.is_float(), DType, "`{name}` is {dtype}, so has no gradient");
         it.why_constant = None;
         Ok(())
     }
 }
 
 /// Checks every stored tensor, and returns the external files.
-fn check_tensors(document: &mut Document, folder: &Folder) -> Result<Vec<PathBuf>> {
+fn check_tensors(
+    document: &mut Document,
+    folder: &Folder,
+    unsupported: &mut Unsupported,
+) -> Result<Vec<PathBuf>> {
     let mut claimed: BTreeMap<PathBuf, u64> = BTreeMap::new();
     document.for_each_tensor(&mut |tensor| {
-        if let Some((path, bytes)) = folder.check(tensor)? {
+        if unsupported.check_tensor(tensor)
+            && let Some((path, bytes)) = folder.check(tensor)?
+        {
             *claimed.entry(path).or_default() += bytes as u64;
         }
         Ok(())
@@ -190,12 +206,8 @@ fn advice_on_format(bytes: &[u8]) -> Option<&'static str> {
 }
 
 impl Port {
-    fn new(info: &proto::ValueInfo) -> Result<Self> {
-        let name = &info.name;
+    fn new(name: &str, ty: &proto::TensorType) -> Result<Self> {
         let located = |error: Error| error.detail(format_args!("in `{name}`"));
-        let ty = info.ty.as_ref().and_then(|ty| ty.tensor.as_ref());
-        let ty =
-            ty.ok_or_else(|| error!(Format, "the input or output `{name}` is not a tensor"))?;
         let dtype = ElementType(ty.element).dtype().map_err(located)?;
         let extents = |shape: &proto::Shape| {
             // Some writers mark a dynamic axis with -1.
@@ -208,7 +220,11 @@ impl Port {
             };
             Ok(shape.dims.iter().map(extent).collect())
         };
-        Ok(Self { name: name.clone(), dtype, shape: ty.shape.as_ref().map(extents).transpose()? })
+        Ok(Self {
+            name: name.to_owned(),
+            dtype,
+            shape: ty.shape.as_ref().map(extents).transpose()?,
+        })
     }
 
     /// The extents of an input, which always has a shape.

@@ -5,12 +5,13 @@
 
 use std::collections::HashMap;
 
+use super::findings::{Finding, follow, is_in, place_of};
 use super::fold::{Values, collected};
 use super::model::Model;
-use super::owners::{Owner, Owners, Place, Tracker};
+use super::owners::{Owner, Place, Tracker};
 use crate::array::{Array, Scalar, TensorType};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
-use crate::graph::{NodeId, Op, Tensor, Variables, reachable};
+use crate::graph::{NodeId, Op, Tensor, Variables};
 use crate::runtime::{Program, Store};
 
 /// The examples in the batch that is followed, unless the file fixes another number.
@@ -30,21 +31,13 @@ pub enum Layout {
     Interacting(Error),
 }
 
-/// What is known of one node.
-#[derive(Clone)]
-struct Finding {
-    owners: Owners,
-    /// The first node on the way here that combined examples.
-    mixed_at: Option<NodeId>,
-    /// The node that put the examples out of order, if they are.
-    moved_at: Option<NodeId>,
-}
-
 /// The result of following a batch through a model.
 pub struct Survey {
     pub layouts: Vec<Layout>,
     /// The indices that only a run can give. Until they are known, the layouts may be wrong.
     pub guessed: Vec<NodeId>,
+    /// For a file that is fixed to one example, the node in which several would mix.
+    pub would_mix_in: Option<String>,
 }
 
 impl Model {
@@ -57,14 +50,20 @@ impl Model {
         let (baked, mut observed) = (self.baked_batch(store.variables(), shapes)?, HashMap::new());
         loop {
             let survey = self.survey(store.variables(), shapes, baked, &observed)?;
+            if let Some(node) = &survey.would_mix_in {
+                tracing::warn!(
+                    "the file is fixed to one example, and those of a larger batch would mix in \
+                     {node}; the gradients are those of batches of one"
+                );
+            }
             if survey.guessed.is_empty() {
                 return match &survey.layouts[0] {
                     Layout::Interacting(error) => Err(error.clone()),
                     _ => Ok(()),
                 };
             }
-            let types = self.input_types(shapes, baked.unwrap_or(PROBE_BATCH))?;
-            let values = self.observe(store, &types, &survey.guessed)?;
+            let size = baked.unwrap_or(PROBE_BATCH);
+            let values = self.observe(store, shapes, size, &survey.guessed)?;
             observed.extend(survey.guessed.into_iter().zip(values));
         }
     }
@@ -77,13 +76,14 @@ impl Model {
         baked: Option<usize>,
         observed: &HashMap<NodeId, Values>,
     ) -> Result<Survey> {
-        let of_size = |size: usize| {
+        let nothing = HashMap::new();
+        let of_size = |size: usize, observed| {
             let most = usize::from(u16::MAX);
             ensure!(size <= most, Shape, "the file's batch of {size} is above the limit of {most}");
             let (mut tracker, mut survey) = (Tracker::default(), None);
             tracker.observed.clone_from(observed);
             let traced = self.rehearse(variables, shapes, size, |inputs, outputs| {
-                survey = Some(self.follow(inputs, outputs, size, baked == Some(1), tracker));
+                survey = Some(self.examine(inputs, outputs, size, baked == Some(1), tracker));
             });
             // A file that is fixed to one example is followed as far as it takes several.
             match survey {
@@ -91,15 +91,22 @@ impl Model {
                 _ => Err(traced.expect_err("a trace that began calls its closure")),
             }
         };
-        let survey = of_size(baked.filter(|&baked| baked > 1).unwrap_or(PROBE_BATCH))?;
-        match survey.layouts[0] {
-            Layout::Interacting(_) if baked == Some(1) => of_size(SECOND_PROBE_BATCH),
+        let survey = of_size(baked.filter(|&baked| baked > 1).unwrap_or(PROBE_BATCH), observed)?;
+        let interacts = |survey: &Survey| matches!(survey.layouts[0], Layout::Interacting(_));
+        let again = || of_size(SECOND_PROBE_BATCH, &nothing);
+        match (baked, &survey.layouts[0]) {
+            (Some(1), _) if interacts(&survey) || survey.would_mix_in.is_some() => again(),
+            // A `reshape` in the place of a transpose looks like one while the extents are equal.
+            (None, Layout::Apart(place, _)) if place.axis > 0 => {
+                let second = again()?;
+                Ok(if interacts(&second) && second.guessed.is_empty() { second } else { survey })
+            }
             _ => Ok(survey),
         }
     }
 
     /// `outputs` is `None` if the trace failed part of the way.
-    fn follow<'g>(
+    fn examine<'g>(
         &self,
         inputs: &[Tensor<'g>],
         outputs: Option<Vec<Tensor<'g>>>,
@@ -108,39 +115,27 @@ impl Model {
         mut tracker: Tracker,
     ) -> Result<Survey> {
         let g = inputs[0].graph;
-        let count = g.nodes().len();
-        let live = match &outputs {
-            Some(outputs) => reachable(&g.nodes(), outputs.iter().map(|output| output.id)),
-            None => vec![true; count],
-        };
-        let mut findings: HashMap<NodeId, Finding> = HashMap::new();
-        for (input, axis) in inputs.iter().zip(&self.batching.axes) {
-            let rank = input.rank();
-            let owners =
-                axis.map_or(Owners::nobody(rank), |axis| Owners::of_batch(rank, axis, size));
-            findings.insert(input.id, Finding { owners, mixed_at: None, moved_at: None });
-        }
-        for tensor in (0..count).filter(|&id| live[id]).map(|id| g.tensor(id)) {
-            if !findings.contains_key(&tensor.id) {
-                let finding = find(tensor, &findings, &mut tracker, size);
-                let located = |error: Error| error.detail(format_args!("in {}", place_of(tensor)));
-                findings.insert(tensor.id, finding.map_err(located)?);
-            }
-        }
-
+        let findings = follow(inputs, &self.batching.axes, outputs.as_deref(), size, &mut tracker)?;
+        let (count, mut would_mix_in) = (g.nodes().len(), None);
         let layouts = match outputs {
             Some(outputs) if !is_for_one => {
                 outputs.iter().map(|&y| self.layout(y, &findings[&y.id], size)).collect()
             }
             outputs => {
                 let mut layouts = vec![Layout::Unknown; self.document.graph.outputs.len()];
-                let last = outputs.map_or(0..count, |outputs| outputs[0].id..outputs[0].id + 1);
+                let first = outputs.map(|outputs| outputs[0].id);
+                let last = first.map_or(0..count, |id| id..id + 1);
                 let mixed =
                     last.map(|id| &findings[&id]).filter(|it| it.owners.contains(Owner::Mixed));
                 let mut culprits = mixed.filter_map(|it| it.mixed_at).map(|id| g.tensor(id));
                 if let Some(culprit) = culprits.find(|&it| self.combines_the_batch_alone(it, size))
                 {
                     layouts[0] = Layout::Interacting(self.interaction(Some(culprit), None));
+                } else if let Some(Finding { owners, mixed_at, merged_at: None, .. }) =
+                    first.map(|id| &findings[&id])
+                    && owners.contains(Owner::Mixed)
+                {
+                    would_mix_in = mixed_at.map(|id| place_of(g.tensor(id)));
                 }
                 tracker.guessed.clear();
                 layouts
@@ -148,19 +143,19 @@ impl Model {
         };
         tracker.guessed.sort_unstable();
         tracker.guessed.dedup();
-        Ok(Survey { layouts, guessed: tracker.guessed })
+        Ok(Survey { layouts, guessed: tracker.guessed, would_mix_in })
     }
 
     /// A file that is fixed to one example may mix a larger batch only because its shapes are fixed too.
-    /// But a reduction or a product over the batch axis and nothing else is the model's own doing.
+    /// But a reduction, a running sum or a product over the batch axis and nothing else is the model's own doing.
     fn combines_the_batch_alone(&self, culprit: Tensor<'_>, size: usize) -> bool {
         let squeezes_all = |node: &super::proto::Node| {
             node.is("Squeeze") && node.inputs.len() == 1 && node.attributes.is_empty()
         };
         let x = culprit.inputs()[0];
         let over_batch = match culprit.node().op {
-            Op::Reduce(_, axis) => {
-                x.extent(axis) == size || place_of(culprit).contains("BatchNormalization")
+            Op::Reduce(_, axis) | Op::Cumsum(axis) => {
+                x.extent(axis) == size || is_in(culprit, "BatchNormalization")
             }
             Op::MatMul { .. } => {
                 x.extent(x.rank() - 2) == size && culprit.extent(x.rank() - 1) == size
@@ -171,18 +166,22 @@ impl Model {
     }
 
     fn layout(&self, y: Tensor<'_>, finding: &Finding, size: usize) -> Layout {
-        let Finding { owners, mixed_at, moved_at } = finding;
+        let Finding { owners, mixed_at, moved_at, merged_at } = finding;
         if owners.is_nobody() {
             return Layout::Unknown;
         }
         if owners.contains(Owner::Pooled) && y.numel() == 1 {
             return Layout::Pooled;
         }
-        match owners.place(size) {
+        // The first axis of `x.T.reshape(x.shape)` counts the examples, but they are strewn along another.
+        let is_strewn =
+            |place: &Place| place.axis > 0 && y.extent(0) == size && y.extent(place.axis) != size;
+        match owners.place(size).filter(|place| !is_strewn(place)) {
             Some(place) => {
                 Layout::Apart(place, y.shape_with(place.axis, y.extent(place.axis) / size))
             }
             None => {
+                let moved_at = &moved_at.or(merged_at.filter(|_| mixed_at.is_none()));
                 let [mixed_at, moved_at] =
                     [mixed_at, moved_at].map(|it| it.map(|id| y.graph.tensor(id)));
                 Layout::Interacting(self.interaction(mixed_at, moved_at))
@@ -199,7 +198,7 @@ impl Model {
         for (tensor, what) in places.into_iter().filter_map(|(at, what)| Some((at?, what))) {
             error = error.detail(format_args!("{what} in {}", place_of(tensor)));
         }
-        if mixed_at.is_some_and(|tensor| place_of(tensor).contains("BatchNormalization")) {
+        if mixed_at.is_some_and(|tensor| is_in(tensor, "BatchNormalization")) {
             return error.help(
                 "BatchNorm in training mode takes its statistics over the batch: call `model.eval()` \
                  before exporting, or use GroupNorm",
@@ -217,12 +216,14 @@ impl Model {
     fn observe(
         &self,
         store: &mut Store,
-        types: &[TensorType],
+        shapes: &[Vec<usize>],
+        size: usize,
         wanted: &[NodeId],
     ) -> Result<Vec<Values>> {
+        let types = self.input_types(shapes, size)?;
         // Tracing repeats itself exactly, so the nodes have the same ids.
         let mut program = Program::dynamic(|g, inputs| {
-            g.try_op("forward", || self.trace(g, inputs));
+            g.try_op("forward", || self.trace_as(g, inputs, Some(size)));
             wanted.iter().map(|&id| g.tensor(id)).collect()
         });
 
@@ -247,38 +248,4 @@ impl Model {
         let values = |array: &Array| Some(collected(array.shape(), array.scalars())?.into_shared());
         Ok(arrays.iter().filter_map(values).collect())
     }
-}
-
-fn find(
-    tensor: Tensor<'_>,
-    findings: &HashMap<NodeId, Finding>,
-    tracker: &mut Tracker,
-    size: usize,
-) -> Result<Finding> {
-    let node = tensor.node();
-    if let Op::Output(index) = node.op {
-        let tuple = tensor.graph.node(node.inputs[0]);
-        if let Op::CustomGradient(rule) = &tuple.op {
-            return Ok(findings[&tuple.inputs[rule.arguments + index]].clone());
-        }
-    }
-    let inputs = if node.op.is_tuple() { &[] } else { &node.inputs[..] };
-    let inputs: Vec<_> = inputs.iter().map(|input| &findings[input]).collect();
-    let owners = tracker.owners(tensor, &inputs.iter().map(|it| &it.owners).collect::<Vec<_>>())?;
-    let earliest = |at: fn(&Finding) -> Option<NodeId>| inputs.iter().filter_map(|it| at(it)).min();
-    let (mut mixed_at, mut moved_at) = (None, None);
-    if owners.contains(Owner::Mixed) || owners.contains(Owner::Pooled) {
-        (mixed_at, moved_at) =
-            (earliest(|it| it.mixed_at).or(Some(tensor.id)), earliest(|it| it.moved_at));
-    } else if !owners.is_nobody() && owners.place(size).is_none() {
-        let moves =
-            matches!(node.op, Op::Slice { .. } | Op::Concat { .. } | Op::Gather | Op::ScatterAdd);
-        moved_at = earliest(|it| it.moved_at).or(moves.then_some(tensor.id));
-    }
-    Ok(Finding { owners, mixed_at, moved_at })
-}
-
-/// The ONNX node that built a tensor.
-fn place_of(tensor: Tensor<'_>) -> String {
-    tensor.node().site.scope.as_deref().unwrap_or("the model").to_owned()
 }

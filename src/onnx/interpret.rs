@@ -38,6 +38,8 @@ impl<'g> Value<'g> {
 pub struct Tracer<'g> {
     pub graph: &'g Graph,
     pub precision: Precision,
+    /// The size of the batch, in a trace that is only looked at and gives no results.
+    pub rehearsed: Option<usize>,
     pub evaluator: RefCell<Evaluator>,
     pub made: RefCell<HashMap<NodeId, ops::Made<'g>>>,
     /// The graph's size when the trace began.
@@ -84,10 +86,10 @@ impl<'a, 'g> Scope<'a, 'g> {
 }
 
 impl<'g> Tracer<'g> {
-    pub fn new(graph: &'g Graph, precision: Precision) -> Self {
+    pub fn new(graph: &'g Graph, precision: Precision, rehearsed: Option<usize>) -> Self {
         let start = graph.nodes().len();
         let (evaluator, made, visited) = Default::default();
-        Self { graph, precision, evaluator, made, start, visited }
+        Self { graph, precision, rehearsed, evaluator, made, start, visited }
     }
 
     /// A stored value, in the type that the model computes in.

@@ -22,6 +22,7 @@ mod batch;
 mod document;
 mod element;
 mod file;
+mod findings;
 mod fold;
 mod independence;
 mod interpret;
@@ -30,15 +31,18 @@ mod model;
 mod node;
 mod one_row;
 mod ops;
+mod origin;
 mod owners;
 mod parameters;
+mod pooled;
 mod proto;
 mod stored;
 #[cfg(test)]
 mod tests;
+mod unsupported;
 mod warnings;
 
 pub(crate) use batch::ExampleInput;
 pub use file::{Extent, File, Port};
 pub use model::Model;
-pub use parameters::Initializer;
+pub(crate) use parameters::Initializer;

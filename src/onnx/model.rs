@@ -68,7 +68,7 @@ impl Model {
                 let value = if value.dtype() == dtype { value } else { value.cast(dtype) };
                 let variable = store.variable(&tensor.name, value)?;
                 parameters.push(variable);
-                Source::Parameter(variable, precision.of(initializer.dtype))
+                Source::Parameter(variable, precision.of(initializer.element.dtype()?))
             } else {
                 Source::Constant(Arc::new(precision.convert(value)))
             };
@@ -132,7 +132,17 @@ impl Model {
 
     /// Builds the file's graph as it is.
     pub(super) fn trace<'g>(&self, g: &'g Graph, inputs: &[Tensor<'g>]) -> Result<Vec<Tensor<'g>>> {
-        let tracer = Tracer::new(g, self.precision);
+        self.trace_as(g, inputs, None)
+    }
+
+    /// See [`Tracer::rehearsed`].
+    pub(super) fn trace_as<'g>(
+        &self,
+        g: &'g Graph,
+        inputs: &[Tensor<'g>],
+        rehearsed: Option<usize>,
+    ) -> Result<Vec<Tensor<'g>>> {
+        let tracer = Tracer::new(g, self.precision, rehearsed);
         let mut values = HashMap::new();
         for (position, (port, &x)) in self.inputs.iter().zip(inputs).enumerate() {
             let x = self.admit(port, self.batching.axes[position], x)?;
@@ -183,12 +193,12 @@ fn check_supported(file: &File) -> Result<()> {
         )
         .help("export with `opset_version=17`, or upgrade it with `onnx.version_converter`"));
     }
-    if !file.unsupported_operators().is_empty() {
-        let error = error!(Format, "`{path}` has operators that are not supported");
-        let line = |error: crate::Error, (name, count): &(String, usize)| {
-            error.detail(format_args!("{name}: {count} node{}", if *count == 1 { "" } else { "s" }))
+    if !file.unsupported().is_empty() {
+        let error = error!(Format, "`{path}` has operators or types that are not supported");
+        let line = |error: crate::Error, [what, count]: &[String; 2]| {
+            error.detail(format_args!("{what}: {count}"))
         };
-        return Err(file.unsupported_operators().iter().fold(error, line).help(
+        return Err(file.unsupported().iter().fold(error, line).help(
             "export the plain floating-point model, before any quantiser or runtime optimiser, and \
              leave decoding and other post-processing out of it",
         ));

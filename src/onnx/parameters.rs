@@ -3,8 +3,9 @@
 use std::collections::{HashMap, HashSet};
 
 use super::document::{Document, Uses};
+use super::element::ElementType;
 use super::proto;
-use crate::array::DType;
+use super::stored::checked_shape;
 use crate::error::Result;
 
 const SIGNATURE: &str = "pkg.torch.export.ExportedProgram.graph_signature";
@@ -13,13 +14,9 @@ const FOLDED_FROM: &str = "pkg.onnxscript.optimizer.folded_from";
 
 /// A tensor that is stored in a model's file.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Initializer {
-    /// Its name in the file.
+pub(crate) struct Initializer {
     pub name: String,
-    /// The type that it is stored in.
-    pub dtype: DType,
-    /// The extent of each axis.
+    pub(super) element: ElementType,
     pub shape: Vec<usize>,
     /// Why it is not a parameter, such as "a buffer". `None` if it is one.
     pub why_constant: Option<&'static str>,
@@ -75,12 +72,13 @@ pub(super) fn classify(
     uses: &Uses<'_>,
 ) -> Result<Vec<Initializer>> {
     let describe = |tensor: &proto::Tensor| {
-        let (name, ty) = (tensor.name.clone(), tensor.ty()?);
-        let why_constant = match ty.dtype.is_float() {
-            true => by_use(uses.of(&name), &name).or_else(|| by_marks(marks, tensor)),
-            false => Some("not floating-point"),
+        let (name, element) = (tensor.name.clone(), tensor.element());
+        let why_constant = match element.dtype().map(|dtype| dtype.is_float()) {
+            Ok(true) => by_use(uses.of(&name), &name).or_else(|| by_marks(marks, tensor)),
+            Ok(false) => Some("not floating-point"),
+            Err(_) => Some("of a type that is not supported"),
         };
-        Ok(Initializer { name, dtype: ty.dtype, shape: ty.shape, why_constant })
+        Ok(Initializer { name, element, shape: checked_shape(&tensor.dims)?, why_constant })
     };
     document.graph.initializers.iter().map(describe).collect()
 }

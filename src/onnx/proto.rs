@@ -83,6 +83,8 @@ pub struct Node {
     pub domain: String,
     #[prost(string, tag = "8")]
     pub overload: String,
+    #[prost(message, repeated, tag = "9")]
+    pub metadata: Vec<Entry>,
 }
 
 #[derive(Clone, PartialEq, Message)]
@@ -233,7 +235,8 @@ impl Node {
         let names: usize =
             names.chain([&self.domain, &self.overload]).map(|it| 64 + it.len()).sum();
         let size = |it: &Attribute| 64 + it.name.len() + it.text.len() + 8 * it.ints.len();
-        1 + (names + self.attributes.iter().map(size).sum::<usize>()) / 2048
+        let notes = 16 * self.metadata.len();
+        1 + (names + notes + self.attributes.iter().map(size).sum::<usize>()) / 2048
     }
 
     pub fn attribute(&self, name: &str) -> Option<&Attribute> {

@@ -27,6 +27,7 @@ impl Evidence<'_> {
             Self::buffers,
             Self::frozen,
             Self::padding,
+            Self::label_smoothing,
             Self::random,
         ];
         checks.iter().filter_map(|check| check(self)).collect()
@@ -206,12 +207,25 @@ impl Evidence<'_> {
                 head.chunks(width).filter(|row| zero(row)).count() == 1
             })
         };
-        let tables = self.parameters().filter(|it| self.is_used_by(&it.name, "Gather", 0));
+        let is_lost = |&(node, at): &(&proto::Node, usize)| {
+            node.is("Gather") && at == 0 && node.call_of("embedding.default").is_none()
+        };
+        let tables = self.parameters().filter(|it| self.uses.of(&it.name).iter().any(is_lost));
         let names = listed(tables.take(MAX_SEARCHED).filter(has_zero_row).map(|it| &*it.name))?;
         Some(format!(
             "a row of zeros suggests a `padding_idx` in {names}; ONNX does not record it, so that \
              row gets a gradient wherever padding reaches the loss; mask the padding in the model, \
              or leave the table out with `--exclude`"
+        ))
+    }
+
+    fn label_smoothing(&self) -> Option<String> {
+        let mut losses = self.nodes.iter().filter(|node| node.is("SoftmaxCrossEntropyLoss"));
+        let (node, amount) = losses.find_map(|it| Some((it, it.label_smoothing()?)))?;
+        Some(format!(
+            "the exporter dropped `label_smoothing={amount}` from {}, so losses and gradients are \
+             those without it; write the smoothing out with `log_softmax` in the model",
+            node.label()
         ))
     }
 

@@ -12,28 +12,6 @@ fn open(name: &str) -> Result<File> {
 }
 
 #[test]
-fn a_file_describes_itself() -> Result<()> {
-    let file = open("cases/mlp")?;
-    let (input, output) = (&file.inputs()[0], &file.outputs()[0]);
-    assert_eq!(format!("{} {input} {output}", input.name), "x f32[batch, 12] f32[batch, 4]");
-    assert!(file.opset() == 20 && file.producer().starts_with("pytorch "));
-    assert!(
-        file.paths()[0].ends_with("model.onnx") && file.paths()[1].ends_with("model.onnx.data")
-    );
-
-    for (case, name, reason) in [
-        ("cases/llama", "hf.model.rotary_emb.inv_freq", "a buffer"),
-        ("cases/gpt2_default_export", "val_125", "computed from constants"),
-        ("cases/resnet_batchnorm", "layers.1.running_var", "a running statistic of BatchNorm"),
-    ] {
-        let file = open(case)?;
-        let initializer = file.initializers().iter().find(|it| it.name == name).unwrap();
-        assert_eq!(initializer.why_constant, Some(reason));
-    }
-    Ok(())
-}
-
-#[test]
 fn warnings_need_evidence_and_name_the_remedy() -> Result<()> {
     const RENAMED: &str = "renamed some weights";
     let cases: [(&str, &[[&str; 2]]); 14] = [

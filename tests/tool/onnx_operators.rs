@@ -13,7 +13,7 @@ use crate::common::fixture;
 const REASONS: [&str; 5] = [
     "the element type",
     "is not a tensor",
-    "operators that are not supported",
+    "operators or types that are not supported",
     "the oldest supported is 11",
     "takes no inputs",
 ];

@@ -9,7 +9,11 @@ use crate::onnx::node::axis;
 
 pub fn find(name: &str) -> Option<Operator> {
     Some(match name {
-        "Identity" | "OptionalGetElement" => general("", |n| Ok(vec![n.value(0).clone()])),
+        "Identity" => general("", |n| match (n.optional(0), n.proto.call_of("detach.default")) {
+            (Some(x), Some(_)) => Ok(vec![Value::Tensor(x.stop_gradient())]),
+            _ => Ok(vec![n.value(0).clone()]),
+        }),
+        "OptionalGetElement" => general("", |n| Ok(vec![n.value(0).clone()])),
         "Optional" => general("type", |n| Ok(vec![n.value(0).clone()])),
         "OptionalHasElement" => general("", |n| {
             let present = !matches!(n.value(0), Value::Absent);

@@ -2,7 +2,7 @@
 
 use std::f64::consts::FRAC_PI_2;
 
-use super::idioms::{recognized, softmax_or_zeros};
+use super::idioms::{logarithm, recognized, softmax_or_zeros};
 use super::{Node, Operator, one};
 use crate::array::DType;
 use crate::error::Result;
@@ -19,8 +19,14 @@ pub fn find(name: &str) -> Option<Operator> {
         "Pow" => one("", power),
         "Sum" => one("", |n| folded(n, |a, b| a + b)),
         "Mean" => one("", |n| Ok(folded(n, |a, b| a + b)? / n.inputs.len() as f64)),
-        "Max" => one("", |n| folded(n, |a, b| a.maximum(b))),
-        "Min" => one("", |n| folded(n, |a, b| a.minimum(b))),
+        "Max" => one("", |n| match n.proto.clamps_to_numbers() {
+            true => folded(n, at_least),
+            false => folded(n, |a, b| a.maximum(b)),
+        }),
+        "Min" => one("", |n| match n.proto.clamps_to_numbers() {
+            true => folded(n, at_most),
+            false => folded(n, |a, b| a.minimum(b)),
+        }),
         "Clip" => one("", clip),
         "Where" => one("", |n| {
             let y = n.input(0)?.select(n.input(1)?, n.input(2)?);
@@ -37,7 +43,7 @@ pub fn find(name: &str) -> Option<Operator> {
         "Sqrt" => one("", |n| Ok(n.input(0)?.sqrt())),
         "Exp" => one("", |n| Ok(n.input(0)?.exp())),
         "Expm1" => one("", |n| Ok(n.input(0)?.expm1())),
-        "Log" => one("", |n| Ok(n.input(0)?.log())),
+        "Log" => one("", |n| Ok(logarithm(n, n.input(0)?))),
         "Log1p" => one("", |n| Ok(n.input(0)?.log1p())),
         "Erf" => one("", |n| Ok(n.input(0)?.erf())),
 
@@ -111,10 +117,19 @@ fn power<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
     })
 }
 
+/// As in PyTorch's `clamp`, `hardtanh` and `relu6`, no gradient passes at the bound.
+fn at_least<'g>(x: Tensor<'g>, low: Tensor<'g>) -> Tensor<'g> {
+    x.le(low).select(low, x)
+}
+
+fn at_most<'g>(x: Tensor<'g>, high: Tensor<'g>) -> Tensor<'g> {
+    x.ge(high).select(high, x)
+}
+
 fn clip<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {
     let x = n.input(0)?;
-    let raised = n.optional(1).map_or(x, |low| x.lt(low).select(low, x));
-    Ok(n.optional(2).map_or(raised, |high| raised.gt(high).select(high, raised)))
+    let raised = n.optional(1).map_or(x, |low| at_least(x, low));
+    Ok(n.optional(2).map_or(raised, |high| at_most(raised, high)))
 }
 
 fn is_infinite<'g>(n: &Node<'_, 'g>) -> Result<Tensor<'g>> {

@@ -9,7 +9,12 @@ use crate::onnx::stored::checked_shape;
 
 pub fn find(name: &str) -> Option<Operator> {
     Some(match name {
-        "Gather" => one("axis", gather),
+        "Gather" => one("axis", |n| {
+            let rows = gather(n)?;
+            let Some(padding) = n.proto.padding_index() else { return Ok(rows) };
+            let is_padding = n.input(1)?.eq(padding as f64).unsqueeze(-1);
+            Ok(is_padding.select(rows.stop_gradient(), rows))
+        }),
         "GatherElements" => one("axis", |n| {
             let (x, indices) = (n.input(0)?, n.input(1)?);
             let axis = n.axis(x, 0)?;

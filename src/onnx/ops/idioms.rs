@@ -23,6 +23,15 @@ pub fn recognized<'g>(n: &Node<'_, 'g>, y: Tensor<'g>) -> Tensor<'g> {
     y.dtype().is_float().then(found).flatten().filter(|it| it.ty() == y.ty()).unwrap_or(y)
 }
 
+/// The logarithm of a sigmoid or a softmax stays finite where those round to zero.
+pub fn logarithm<'g>(n: &Node<'_, 'g>, y: Tensor<'g>) -> Tensor<'g> {
+    match (argument(y, Unary::Sigmoid), n.made(y)) {
+        (Some(x), _) => x.log_sigmoid(),
+        (_, Some(Made::Softmax(x, axis))) => x.log_softmax(axis),
+        _ => y.log(),
+    }
+}
+
 /// `Where(IsNaN(y), 0, y)` of a softmax `y` is how PyTorch exports attention to no key at all.
 ///
 /// Differentiated as written, such a row's NaNs would spread to every gradient. The softmax's own rule,

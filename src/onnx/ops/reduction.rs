@@ -25,8 +25,14 @@ pub fn find(name: &str) -> Option<Operator> {
             let by_rows = x.rank() > 0 && y.shape() == x.shape_with(x.rank() - 1, 1);
             Ok(if by_rows && y.id != x.id { n.note(y, Made::RowMean(x)) } else { y })
         }),
-        "ReduceMax" => one(REDUCE, |n| reduce(n, |x, over| extreme(x, over, Reduction::Max))),
-        "ReduceMin" => one(REDUCE, |n| reduce(n, |x, over| extreme(x, over, Reduction::Min))),
+        "ReduceMax" => one(REDUCE, |n| match n.proto.call_of("max.dim") {
+            Some(_) => reduce(n, |x, over| first_extreme(x, over, Reduction::Max)),
+            None => reduce(n, |x, over| extreme(x, over, Reduction::Max)),
+        }),
+        "ReduceMin" => one(REDUCE, |n| match n.proto.call_of("min.dim") {
+            Some(_) => reduce(n, |x, over| first_extreme(x, over, Reduction::Min)),
+            None => reduce(n, |x, over| extreme(x, over, Reduction::Min)),
+        }),
         "ReduceL1" => one(REDUCE, |n| reduce(n, |x, over| x.abs().sum_over(over))),
         "ReduceL2" => one(REDUCE, |n| reduce(n, |x, over| real(x).norm_over(over))),
         "ReduceSumSquare" => one(REDUCE, |n| reduce(n, |x, over| x.square().sum_over(over))),
@@ -86,6 +92,13 @@ fn extreme<'g>(x: Tensor<'g>, over: Keep<&[isize]>, op: Reduction) -> Tensor<'g>
     x.graph.push(Op::Fill(value), &[], x.sum_over(over).cast(x.dtype()).ty())
 }
 
+/// Among equals the first gets all of the gradient, where [`extreme`] shares it.
+fn first_extreme<'g>(x: Tensor<'g>, over: Keep<&[isize]>, op: Reduction) -> Tensor<'g> {
+    let (&[axis], true) = (over.0, x.dtype().is_float()) else { return extreme(x, over, op) };
+    let first = if op == Reduction::Max { x.argmax(axis) } else { x.argmin(axis) };
+    first.unsqueeze(axis).eq(x.positions(axis as usize)).select(x, 0.0).sum_over(over)
+}
+
 fn position<'g>(
     n: &Node<'_, 'g>,
     first: fn(Tensor<'g>, isize) -> Tensor<'g>,
@@ -129,12 +142,22 @@ fn scan<'g>(
     x
 }
 
+fn is_sort_of_lengths<'g>(n: &Node<'_, 'g>, x: Tensor<'g>, k: i64) -> bool {
+    x.shape() == [k as usize] && !x.dtype().is_float() && n.tracer.evaluator.borrow_mut().is_fed(x)
+}
+
 /// The result is always sorted, which `sorted = 0` allows. Among equals the lower index comes first.
 fn top_k<'g>(n: &Node<'_, 'g>) -> Result<Vec<Tensor<'g>>> {
     let (g, x, k) = (n.graph(), n.input(0)?, n.known_scalar(1)?.to_i64());
     let (axis, last) = (n.axis(x, -1)?, x.rank() - 1);
     let len = x.extent(axis);
     ensure!((0..=len as i64).contains(&k), Shape, "axis {axis} of {x:?} has no top {k}");
+    if n.tracer.rehearsed == Some(len) && is_sort_of_lengths(n, x, k) {
+        // A packed sequence sorts its batch, and restores the order later. One order that moves every
+        // example stands for all, and shows whether each gets back to its place.
+        let order = n.table(DType::I64, &[len], |position| ((position + 1) % len) as f64)?;
+        return Ok(vec![x.gather(0, order), order]);
+    }
     let keys = real(x).stop_gradient().move_axis(axis, last);
     let keys = keys.is_nan().select(f64::INFINITY, keys);
     let keys = if n.flag("largest", true) { keys } else { -keys };

@@ -32,9 +32,20 @@ fn unsupported_operators_are_listed_at_once_from_every_depth() -> Result<()> {
     ];
     let mut file = model(&[2], vec![], nodes);
     file.functions = vec![function("Outer", vec![node("Unique", "in", "out")])];
-    let listed =
-        [("Det", 2), ("Relu with `novel`", 1), ("Unique", 1), ("com.microsoft.FastGelu", 1)];
-    assert_eq!(open(&file)?.unsupported_operators(), listed.map(|(name, n)| (name.to_owned(), n)));
+    let graph = file.graph.as_mut().unwrap();
+    graph.nodes.push(node("Cast", "x", "narrow").with_int("to", 17));
+    graph.initializers.push(proto::Tensor { element: 8, ..floats("words", &[2], &[]) });
+    graph.outputs.push(proto::ValueInfo { ty: None, ..port("b", &[]) });
+    let listed = [
+        ["Det", "2 nodes"],
+        ["Relu with `novel`", "1 node"],
+        ["Unique", "1 node"],
+        ["a value that is not a tensor", "1 output"],
+        ["com.microsoft.FastGelu", "1 node"],
+        ["the element type float8", "1 node"],
+        ["the element type string", "1 tensor"],
+    ];
+    assert_eq!(open(&file)?.unsupported(), listed);
     let lines = ["Det: 2 nodes", "Unique: 1 node", "FastGelu"];
     assert_refused(run(&file, &[2], &[0.0; 2]), ErrorKind::Format, &lines);
     Ok(())
@@ -55,7 +66,7 @@ fn each_example_takes_its_own_branch() -> Result<()> {
     let model = Model::new(&mut store, &file)?;
     let w = model.parameters()[0];
     let mut program = Program::dynamic(|g, x| {
-        vec![g.per_example_dynamic([w], x, |x| model.forward_example(x)[0].sum()).dense(w)]
+        vec![g.per_example_dynamic([w], x, |x| model.forward_example(x).sum()).dense(w)]
     });
     // `1 / w` where `x` is positive, and `2 w x^2` elsewhere.
     assert_eq!(program.run(&mut store, [5f32, -3.0, 0.0])?[0].to_vec::<f32>(), [0.5, 36.0, 0.0]);
@@ -200,7 +211,111 @@ fn an_output_that_squeezes_its_batch_gets_it_back() -> Result<()> {
         vec![node("Transpose", "x", "t").with_ints("perm", &[1, 0]), node("Squeeze", "t", "y")];
     let mut store = Store::new(Device::Cpu)?;
     let model = Model::new(&mut store, &open(&model(&[-1, 3], vec![], nodes))?)?;
-    let mut program = Program::dynamic(|_, x| model.forward_example(x));
+    let mut program = Program::dynamic(|_, x| vec![model.forward_example(x)]);
     assert_eq!(program.run(&mut store, Array::zeros(DType::F32, &[1, 3])?)?[0].shape(), [1, 3]);
+    Ok(())
+}
+
+/// The gradient of the sum of `y` for `w`, which is added to `x` to give `h`.
+fn slopes(x: &[f32], stored: Vec<proto::Tensor>, nodes: Vec<proto::Node>) -> Result<Vec<f32>> {
+    let len = x.len() as i64;
+    let stored = [vec![floats("w", &[len], &vec![0.0; x.len()])], stored].concat();
+    let file = open(&model(&[len], stored, [vec![node("Add", "x w", "h")], nodes].concat()))?;
+    let mut store = Store::new(Device::Cpu)?;
+    let model = Model::new(&mut store, &file)?;
+    let w = &model.parameters()[..1];
+    let mut program = Program::dynamic(|_, x| model.forward(x)[0].sum().grad(w));
+    Ok(program.run(&mut store, Array::from(x))?[0].to_vec())
+}
+
+#[test]
+fn no_gradient_passes_at_the_bounds_of_a_clip() -> Result<()> {
+    let bounds = vec![floats("low", &[], &[0.0]), floats("high", &[], &[6.0])];
+    let clip = vec![node("Clip", "h low high", "y")];
+    assert_eq!(slopes(&[-1.0, 0.0, 3.0, 6.0, 7.0], bounds, clip)?, [0.0, 0.0, 1.0, 0.0, 0.0]);
+    Ok(())
+}
+
+#[test]
+fn the_exporters_notes_restore_pytorchs_gradients() -> Result<()> {
+    let slopes_of = |node: proto::Node| {
+        let stored = vec![floats("one", &[], &[1.0])];
+        slopes(&[1.0, 2.0, 2.0], stored, vec![node])
+    };
+    let (larger, largest) = (|| node("Max", "h one", "y"), || node("ReduceMax", "h", "y"));
+    assert_eq!(slopes_of(larger())?, [0.5, 1.0, 1.0]);
+    assert_eq!(slopes_of(larger().called("clamp.Tensor", "%h, %p_low"))?, [0.5, 1.0, 1.0]);
+    assert_eq!(slopes_of(larger().called("clamp.Tensor", "%h, %scalar_tensor"))?, [0.0, 1.0, 1.0]);
+    assert_eq!(slopes_of(largest())?, [0.0, 0.5, 0.5]);
+    assert_eq!(slopes_of(largest().called("max.dim", "%h, 0"))?, [0.0, 1.0, 0.0]);
+
+    let detach = node("Identity", "h", "fixed").called("detach.default", "%h,");
+    assert_eq!(slopes(&[3.0], vec![], vec![detach, node("Mul", "h fixed", "y")])?, [3.0]);
+
+    let stored = vec![ints("column", &[2], &[3, 1]), ints("ids", &[4], &[0, 1, 1, 2])];
+    let lookup = node("Gather", "table ids", "y").called("embedding.default", "%table, %ids, 0");
+    let nodes = vec![node("Reshape", "h column", "table"), lookup];
+    assert_eq!(slopes(&[0.0; 3], stored, nodes)?, [0.0, 2.0, 1.0]);
+
+    let loss = node("SoftmaxCrossEntropyLoss", "x x", "y")
+        .called("cross_entropy_loss.default", "%x, %y, None, 1, -100, 0.1");
+    let file = open(&model(&[1, 2], vec![], vec![loss]))?;
+    assert!(file.warnings()[0].contains("`label_smoothing=0.1`"));
+    Ok(())
+}
+
+#[test]
+fn the_logarithm_of_a_tiny_probability_has_a_gradient() -> Result<()> {
+    let log_of = |operator| vec![node(operator, "h", "p"), node("Log", "p", "y")];
+    assert_eq!(slopes(&[-200.0, 200.0], vec![], log_of("Sigmoid"))?, [1.0, 0.0]);
+    assert_eq!(slopes(&[-200.0, 200.0], vec![], log_of("Softmax"))?, [1.0, -1.0]);
+    Ok(())
+}
+
+#[test]
+fn a_reshape_in_the_place_of_a_transpose_is_an_interaction() {
+    for (batch, width) in [(-1, 3), (-1, 6), (2, 4)] {
+        let nodes = vec![node("Transpose", "x", "t"), node("Reshape", "t shape", "y")];
+        let file = model(&[batch, width], vec![ints("shape", &[2], &[-1, width])], nodes);
+        let result = check_independent(&file, &[width as usize]);
+        assert_refused(result, ErrorKind::ExamplesInteract, &["change places in the Reshape"]);
+    }
+}
+
+#[test]
+fn a_file_for_one_example_shows_where_several_would_mix() -> Result<()> {
+    let would_mix_in = |nodes| {
+        let file = open(&model(&[1, 4], vec![ints("shape", &[2], &[1, -1])], nodes))?;
+        let mut store = Store::new(Device::Cpu)?;
+        let model = Model::new(&mut store, &file)?;
+        let survey = model.survey(store.variables(), &[vec![4]], Some(1), &Default::default())?;
+        Ok::<_, Error>(survey.would_mix_in)
+    };
+    let scaled = vec![node("ReduceMax", "x", "most"), node("Div", "x most", "y")];
+    assert!(would_mix_in(scaled)?.is_some_and(|node| node.contains("ReduceMax")));
+    assert_eq!(
+        would_mix_in(vec![node("Reshape", "x shape", "h"), node("Softmax", "h", "y")])?,
+        None
+    );
+
+    let running =
+        model(&[1, 4], vec![ints("axis", &[], &[0])], vec![node("CumSum", "x axis", "y")]);
+    assert_refused(check_independent(&running, &[4]), ErrorKind::ExamplesInteract, &["CumSum"]);
+    Ok(())
+}
+
+#[test]
+fn wrong_inputs_are_errors_whatever_the_batch() -> Result<()> {
+    for batch in [-1, 1, 2] {
+        let stored = vec![floats("w", &[3, 1], &[1.0; 3])];
+        let file = open(&model(&[batch, 3], stored, vec![node("MatMul", "x w", "y")]))?;
+        for shape in [&[][..], &[3], &[0], &[1, 0], &[5, 2], &[2, 3, 1]] {
+            let result = run_file(&file, &Array::zeros(DType::F32, shape)?);
+            assert_refused(result, ErrorKind::Shape, &["the input `x`"]);
+        }
+        let result = run_file(&file, &Array::zeros(DType::I64, &[5, 3])?);
+        assert_refused(result, ErrorKind::DType, &["`cast`"]);
+        assert_eq!(run_file(&file, &Array::zeros(DType::F32, &[0, 3])?)?.shape(), [0, 1]);
+    }
     Ok(())
 }

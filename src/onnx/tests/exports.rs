@@ -57,7 +57,7 @@ impl Case {
 
     fn loss<'g>(&self, model: &Model, example: &[Tensor<'g>]) -> Tensor<'g> {
         let (inputs, target) = example.split_at(self.file.inputs().len());
-        let y = model.forward_example(inputs)[0];
+        let y = model.forward_example(inputs);
         match self.about["loss"].as_str().unwrap() {
             "cross-entropy" => y.cross_entropy(target[0]).sum(),
             "mse" => y.squared_error(target[0].cast(y.dtype())).mean(),
@@ -129,7 +129,7 @@ fn every_export_gives_pytorchs_gradients() -> Result<()> {
 fn examples_that_interact_are_refused_with_the_node() -> Result<()> {
     let mut cases = Case::all()?;
     cases.retain(|case| case.about["refuse"].is_string());
-    assert_eq!(cases.len(), 12);
+    assert_eq!(cases.len(), 13);
     for case in cases {
         let (mut store, model) = loaded(&case.file, StoreOptions::new())?;
         let name = case.folder.file_name().unwrap().to_str().unwrap();
@@ -140,7 +140,7 @@ fn examples_that_interact_are_refused_with_the_node() -> Result<()> {
         };
         println!("{name}");
         match name {
-            "refuse_fixed_sum" => {
+            "refuse_fixed_half_sum" => {
                 let result = case.results(&mut store, &model, false);
                 assert_refused(result, ErrorKind::Shape, &[culprit, "dynamic_shapes"])
             }
@@ -221,7 +221,7 @@ fn a_fixed_batch_costs_no_copies_of_the_example() -> Result<()> {
         let work = |rows: usize| {
             let mut total = 0;
             let mut program = Program::dynamic(|g, x| {
-                let y = if rows == 1 { model.forward_example(x) } else { model.forward(x) };
+                let y = if rows == 1 { vec![model.forward_example(x)] } else { model.forward(x) };
                 let live = reachable(&g.nodes(), [y[0].id]);
                 let products =
                     g.built_since(0).filter(|it| matches!(it.node().op, Op::MatMul { .. }));
@@ -260,6 +260,28 @@ fn a_fixed_batch_runs_and_differentiates_at_any_other_size() -> Result<()> {
         for error in program.run(&mut store, &case.batch)? {
             assert!(error.item::<f32>()? < 1e-5, "{name}: {error}");
         }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_file_describes_itself() -> Result<()> {
+    let file = Case::named("cases/mlp")?.file;
+    let (input, output) = (&file.inputs()[0], &file.outputs()[0]);
+    assert_eq!(format!("{} {input} {output}", input.name), "x f32[batch, 12] f32[batch, 4]");
+    assert!(file.opset() == 20 && file.producer().starts_with("pytorch "));
+    assert!(
+        file.paths()[0].ends_with("model.onnx") && file.paths()[1].ends_with("model.onnx.data")
+    );
+
+    for (case, name, reason) in [
+        ("cases/llama", "hf.model.rotary_emb.inv_freq", "a buffer"),
+        ("cases/gpt2_default_export", "val_125", "computed from constants"),
+        ("cases/resnet_batchnorm", "layers.1.running_var", "a running statistic of BatchNorm"),
+    ] {
+        let file = Case::named(case)?.file;
+        let initializer = file.initializers().iter().find(|it| it.name == name).unwrap();
+        assert_eq!(initializer.why_constant, Some(reason));
     }
     Ok(())
 }

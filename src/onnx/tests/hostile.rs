@@ -217,7 +217,7 @@ fn try_everything(path: &Path) -> bool {
             let y = model.forward(&whole);
             let one: Vec<_> =
                 inputs.iter().map(|it| made_up(it.dtype, &shape_of(it)).unsqueeze(0)).collect();
-            [y, model.forward_example(&one)].concat()
+            [y, vec![model.forward_example(&one)]].concat()
         });
         program.to_dot(&store, 1f32)
     };

@@ -48,6 +48,16 @@ impl proto::Node {
         self.with(name, AttributeKind::Text, |it| it.text = text.into())
     }
 
+    /// With the note that PyTorch's default exporter leaves.
+    fn called(mut self, function: &str, arguments: &str) -> Self {
+        let value = format!(
+            "%y : [num_users=1] = call_function[target=torch.ops.aten.{function}]\
+             (args = ({arguments}), kwargs = {{}})"
+        );
+        self.metadata.push(proto::Entry { key: super::origin::KEY.into(), value });
+        self
+    }
+
     fn with_graph(self, name: &str, graph: proto::Graph) -> Self {
         self.with(name, AttributeKind::Graph, |it| it.graph = Some(graph.into()))
     }
