@@ -4,6 +4,38 @@ use crate::error::Result;
 use crate::graph::Tensor;
 
 /// An update formula. Implement it to add an optimiser; [`Optimizer`](super::Optimizer) does the rest.
+///
+/// ```
+/// use pergrad::optim::{Optimizer, Rule, Update};
+/// use pergrad::{Device, Error, ErrorKind, Result, Store, Tensor};
+///
+/// /// Gradient descent with each entry of the gradient clipped to this size.
+/// struct Clipped(f64);
+///
+/// impl Rule for Clipped {
+///     fn slots(&self) -> &[&'static str] {
+///         &[]
+///     }
+///
+///     fn apply<'g>(&self, update: &Update<'g>, _: &mut [Tensor<'g>]) -> Tensor<'g> {
+///         let rate = update.rate.cast(update.value.dtype());
+///         update.value - rate * update.gradient.clip(-self.0, self.0)
+///     }
+///
+///     fn validate(&self) -> Result<()> {
+///         match self.0 > 0.0 {
+///             true => Ok(()),
+///             false => Err(Error::new(ErrorKind::InvalidArgument, "the size must be positive")),
+///         }
+///     }
+/// }
+///
+/// let mut store = Store::new(Device::Cpu)?;
+/// let w = store.variable("w", [0f32, 0.0])?;
+/// let refusal = Optimizer::with(Clipped(-1.0), 0.1).build(&mut store, [w]).unwrap_err();
+/// assert_eq!(refusal.to_string(), "the size must be positive");
+/// # Ok::<(), Error>(())
+/// ```
 pub trait Rule: Send + Sync + 'static {
     /// The names of the tensors that it keeps for each parameter. They start as zeros.
     fn slots(&self) -> &[&'static str];
@@ -11,7 +43,7 @@ pub trait Rule: Send + Sync + 'static {
     /// Returns the parameter's new value, and replaces each of `slots` with its own.
     fn apply<'g>(&self, update: &Update<'g>, slots: &mut [Tensor<'g>]) -> Tensor<'g>;
 
-    /// Refuses settings that make no sense, with an error from [`Error::new`](crate::Error::new).
+    /// Refuses settings that make no sense.
     fn validate(&self) -> Result<()> {
         Ok(())
     }

@@ -51,7 +51,8 @@ impl fmt::Display for GradientReport {
 }
 
 /// Compares the gradient of `function` with finite differences, at every entry of each float input
-/// and of each of `variables`. Those must be `f64`: see [`StoreOptions::parameter_dtype`](crate::StoreOptions::parameter_dtype).
+/// and of each of `variables`. Those must be `f64`: see
+/// [`StoreOptions::parameter_dtype`](crate::StoreOptions::parameter_dtype).
 ///
 /// A result with several elements is reduced with fixed random weights. Random ops repeat their draws.
 /// Whatever `function` assigns is undone after each evaluation, so the store is left as it was.
