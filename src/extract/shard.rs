@@ -1,4 +1,4 @@
-//! Shares of a dataset, and finding this process's share under a cluster's launcher.
+//! Shares of a dataset.
 
 use std::fmt;
 use std::ops::Range;
@@ -6,18 +6,6 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use crate::error::{Error, Result, ensure, error};
-
-/// The variables that hold a process's rank, the number of processes, and its rank on its machine.
-///
-/// torchrun and mpirun often run inside a Slurm job, so come before it.
-const LAUNCHERS: [[&str; 3]; 6] = [
-    ["RANK", "WORLD_SIZE", "LOCAL_RANK"],
-    ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
-    ["MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_RANK"],
-    ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"],
-    ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"],
-    ["SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"],
-];
 
 /// One of several runs of consecutive examples, whose sizes differ by at most one. It parses from `I/N`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -81,85 +69,5 @@ impl FromStr for Shard {
 impl fmt::Display for Shard {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.index, self.count)
-    }
-}
-
-/// This process's place among those that torchrun, MPI or Slurm started.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Rank {
-    /// Its share of the examples.
-    pub shard: Shard,
-    /// Its number among the processes on its machine, which chooses its GPU.
-    pub local: usize,
-}
-
-impl Rank {
-    /// Reads the launcher's environment variables. Each job of a Slurm array gets shards of its own.
-    pub fn from_environment() -> Result<Self> {
-        Self::from_variables(|name| std::env::var(name).ok())
-    }
-
-    fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
-        let number = |name: &str| {
-            let parse = |text: String| match text.trim().parse::<u32>() {
-                Ok(number) => Ok(number as usize),
-                Err(_) => Err(error!(InvalidArgument, "{name} is `{text}`, not a whole number")),
-            };
-            variable(name).map(parse).transpose()
-        };
-        let is_set = |names: &&[&str; 3]| names[..2].iter().all(|name| variable(name).is_some());
-        let (launcher, array) = (LAUNCHERS.iter().find(is_set), number("SLURM_ARRAY_TASK_ID")?);
-        if launcher.is_none() && array.is_none() {
-            return Err(error!(InvalidArgument, "no rank from Slurm, torchrun or MPI was found")
-                .help("start pergrad with srun, torchrun or mpirun, or pass --shard I/N"));
-        }
-        let own = |which: usize| launcher.map_or(Ok(None), |names| number(names[which]));
-        let mut shard = Shard::new(own(0)?.unwrap_or(0), own(1)?.unwrap_or(1))?;
-        if let Some(id) = array {
-            let offset = id.saturating_sub(number("SLURM_ARRAY_TASK_MIN")?.unwrap_or(0));
-            let job = offset / number("SLURM_ARRAY_TASK_STEP")?.unwrap_or(1).max(1);
-            let jobs = number("SLURM_ARRAY_TASK_COUNT")?.unwrap_or(1);
-            shard = Shard::new(job * shard.count + shard.index, jobs * shard.count)?;
-        }
-        // srun's own PMI sets no local rank.
-        let local = own(2)?.or(number("SLURM_LOCALID")?).or(own(0)?).unwrap_or(0);
-        Ok(Self { shard, local })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn rank(environment: &str) -> Result<(String, usize)> {
-        let pairs: Vec<_> =
-            environment.split(' ').filter_map(|pair| pair.split_once('=')).collect();
-        let variable = |name: &str| Some(pairs.iter().find(|pair| pair.0 == name)?.1.to_owned());
-        Rank::from_variables(variable).map(|rank| (rank.shard.to_string(), rank.local))
-    }
-
-    #[test]
-    fn the_innermost_launcher_gives_the_rank() {
-        let slurm = "SLURM_PROCID=1 SLURM_NTASKS=2 SLURM_LOCALID=0";
-        let array = "SLURM_ARRAY_TASK_ID=3 SLURM_ARRAY_TASK_MIN=1 SLURM_ARRAY_TASK_COUNT=4";
-        for (environment, shard, local) in [
-            (slurm.to_owned(), "1/2", 0),
-            (format!("{slurm} RANK=11 WORLD_SIZE=16 LOCAL_RANK=3"), "11/16", 3),
-            (format!("{slurm} OMPI_COMM_WORLD_RANK=2 OMPI_COMM_WORLD_SIZE=3"), "2/3", 0),
-            (format!("{slurm} SLURM_STEP_NUM_TASKS=5"), "1/5", 0),
-            ("PMI_RANK=5 PMI_SIZE=8".to_owned(), "5/8", 5),
-            (array.to_owned(), "2/4", 0),
-            (format!("{array} {slurm}"), "5/8", 0),
-        ] {
-            assert_eq!(rank(&environment), Ok((shard.to_owned(), local)), "{environment}");
-        }
-        for (environment, phrase) in [
-            ("RANK=0", "no rank"),
-            ("RANK=x WORLD_SIZE=2", "RANK is `x`"),
-            ("RANK=2 WORLD_SIZE=2", "from 0 to 1"),
-        ] {
-            assert!(rank(environment).unwrap_err().to_string().contains(phrase), "{environment}");
-        }
     }
 }
