@@ -161,11 +161,13 @@ fn a_binary_file_cut_anywhere_is_refused() {
 }
 
 #[test]
-fn a_changed_byte_in_an_archive_fails_its_checksum() {
-    let mut bytes = std::fs::read(fixture("same/stored.npz")).unwrap();
-    let first = bytes.windows(4).position(|word| word == (-7f32).to_le_bytes()).unwrap();
-    bytes[first] ^= 1;
-    assert_says(classify(&Folder::new().source("a.npz", bytes), &[6]), &["damaged", "tensor `x`"]);
+fn a_changed_byte_fails_its_checksum() {
+    for (name, part) in [("same/stored.npz", "tensor `x`"), ("checked.parquet", "column `x`")] {
+        let mut bytes = std::fs::read(fixture(name)).unwrap();
+        let first = bytes.windows(4).position(|word| word == (-7f32).to_le_bytes()).unwrap();
+        bytes[first] ^= 1;
+        assert_says(classify(&Folder::new().source("a", bytes), &[6]), &["checksum", part]);
+    }
 }
 
 #[test]
