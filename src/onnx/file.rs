@@ -41,6 +41,7 @@ pub struct Port {
 
 /// The extent of one axis of a [`Port`].
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Extent {
     /// Always this.
     Fixed(usize),
