@@ -55,7 +55,8 @@ fn a_job_that_is_stopped_in_every_way_resumes_to_the_same_bytes() {
     first.wait().unwrap();
 
     let mut second = suspended_midway(&scratch, &resume);
-    signal(&second, "INT");
+    // As Ctrl-C would, but a test that runs in the background inherits the order to ignore that.
+    signal(&second, "TERM");
     signal(&second, "CONT");
     assert!(!second.wait().unwrap().success());
 
