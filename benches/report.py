@@ -92,12 +92,11 @@ def setting(records: list[Record], rates: dict[str, float]) -> str:
     processor = f"{model[1]}, " if model and own["device"] == "cpu" else ""
     versioned = (r for r in records if "version" in r and r["peer"] != EXPORTED)
     versions = {r["peer"].split("-")[0]: r["version"] for r in versioned}
+    gemm = ", ".join(f"{rate:.0f} GFLOP/s in {name}" for name, rate in rates.items())
     return (
         f"Measured on {processor}{own['hardware']}, with "
         + ", ".join(f"{name} {version}" for name, version in versions.items())
-        + ".\nA large square `f32` product ran at "
-        + ", ".join(f"{rate:.0f} GFLOP/s in {name}" for name, rate in rates.items())
-        + "."
+        + (f".\nA large square `f32` product ran at {gemm}." if rates else ".")
     )
 
 
@@ -121,7 +120,7 @@ def tables(records: list[Record], rates: dict[str, float]) -> str:
     for own, peers in cells(records):
         names, time = [f"`{own['workload']}`", own["task"]], milliseconds(own)
         step = timed(records, own["workload"], "step").get(OWN)
-        share = least_flops(own) / (1e6 * time) / max(rates.values())
+        rate = least_flops(own) / (1e6 * time)
         fastest = peers[0] if peers else None
         times.append(
             [
@@ -130,7 +129,7 @@ def tables(records: list[Record], rates: dict[str, float]) -> str:
                 f"{figure(milliseconds(fastest))} ({fastest['peer']})" if fastest else "-",
                 f"**{milliseconds(fastest) / time:.2f}**" if fastest else "-",
                 f"{time / milliseconds(step):.2f}" if step else "-",
-                f"{share:.0%}",
+                f"{rate / max(rates.values()):.0%}" if rates else "-",
             ]
         )
         leanest = min(peers, key=lambda r: r["peak_mib"], default=None)
