@@ -208,7 +208,7 @@ impl<'a> ArrayFile<'a> {
     }
 }
 
-fn unreadable(path: &Path, cause: std::io::Error) -> Error {
+pub(crate) fn unreadable(path: &Path, cause: std::io::Error) -> Error {
     error!(Io, "cannot read {}: {cause}", path.display())
 }
 

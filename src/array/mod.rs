@@ -9,7 +9,7 @@ mod tensor_type;
 
 pub(crate) use dtype::{Convert, with_element};
 pub use dtype::{DType, Element};
-pub(crate) use file::{ArrayFile, header, write_arrays};
+pub(crate) use file::{ArrayFile, header, unreadable, write_arrays};
 pub use file::{load_safetensors, save_safetensors};
 pub use host::Array;
 pub(crate) use scalar::Scalar;

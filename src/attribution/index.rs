@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::Scoring;
 use super::scoring::MAX_PROJECTION_DIM;
-use crate::array::{Array, DType};
+use crate::array::{Array, DType, unreadable};
 use crate::data::Examples;
 use crate::error::{Error, Result, ensure, error};
 use crate::extract::{Gradients, Loaded, Output};
@@ -53,7 +53,7 @@ impl Index {
             InvalidArgument,
             "{name} has --projection-dim {dimensions} and --seed {seed}: leave those flags out"
         );
-        let file = File::open(path).map_err(|cause| error!(Io, "cannot read {name}: {cause}"))?;
+        let file = File::open(path).map_err(|cause| unreadable(path, cause))?;
         let rows = rows.min(limit.unwrap_or(rows));
         let losses = saved.arrays.read("loss")?.to_vec::<f32>().into_iter().enumerate();
         let voided = losses.filter_map(|(row, loss)| (!loss.is_finite()).then_some(row)).collect();

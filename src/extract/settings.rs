@@ -9,8 +9,9 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::objective::Objective;
 use super::{Job, Output, Request};
+use crate::array::unreadable;
 use crate::data::Source;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result};
 use crate::runtime::Store;
 
 /// These tell people where a file came from. The fingerprints stand for them in comparisons.
@@ -134,7 +135,7 @@ impl Job {
 pub(crate) fn fingerprint(paths: impl IntoIterator<Item: AsRef<Path>>) -> Result<String> {
     let (mut hash, mut buffer) = (Xxh3::new(), vec![0; 1 << 18]);
     for path in paths {
-        let failed = |cause| error!(Io, "cannot read {}: {cause}", path.as_ref().display());
+        let failed = |cause| unreadable(path.as_ref(), cause);
         let (mut file, mut len) = (File::open(&path).map_err(failed)?, 0);
         while let count @ 1.. = file.read(&mut buffer).map_err(failed)? {
             hash.update(&buffer[..count]);

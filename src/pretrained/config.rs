@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
+use crate::array::unreadable;
 use crate::error::{Error, Result, error};
 
 /// Larger than any real extent, and small enough that products of two cannot overflow.
@@ -148,6 +149,5 @@ pub(super) fn with_way_out(error: Error) -> Error {
 }
 
 pub(super) fn read_text(path: &Path) -> Result<String> {
-    std::fs::read_to_string(path)
-        .map_err(|cause| error!(Io, "cannot read {}: {cause}", path.display()))
+    std::fs::read_to_string(path).map_err(|cause| unreadable(path, cause))
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io::{BufReader, Read, Seek, SeekFrom};
 
-use crate::array::DType;
+use crate::array::{DType, unreadable};
 use crate::error::{Result, ensure, error};
 use crate::extract::{Gradients, Output};
 
@@ -138,7 +138,7 @@ impl Tensors<'_> {
             reader.seek_relative(4 * rows as i64)?;
             Ok(f64::from(f32::from_le_bytes(bytes)))
         };
-        (0..rows).map(|_| next().map_err(|cause| self.unreadable(&cause))).collect()
+        (0..rows).map(|_| next().map_err(|cause| self.unreadable(cause))).collect()
     }
 
     /// Gives each element's row and square.
@@ -153,7 +153,7 @@ impl Tensors<'_> {
         let (width, mut bytes) = (ty.shape.iter().skip(1).product::<usize>(), [0; 4]);
         for row in 0..ty.len().checked_div(width).unwrap_or(0) {
             for _ in 0..width {
-                reader.read_exact(&mut bytes).map_err(|cause| self.unreadable(&cause))?;
+                reader.read_exact(&mut bytes).map_err(|cause| self.unreadable(cause))?;
                 visit(row, f32::from_le_bytes(bytes).into());
             }
         }
@@ -166,7 +166,7 @@ impl Tensors<'_> {
         ensure!(ty.dtype == DType::F32, Format, "`{name}` in {} is {ty}, not f32", path.display());
         let start = SeekFrom::Start(arrays.locate(name).2);
         let file = File::open(path).and_then(|mut file| file.seek(start).map(|_| file));
-        Ok(BufReader::with_capacity(buffer, file.map_err(|cause| self.unreadable(&cause))?))
+        Ok(BufReader::with_capacity(buffer, file.map_err(|cause| self.unreadable(cause))?))
     }
 
     fn check_shape(&self, name: &str, fits: impl Fn(&[usize]) -> bool) -> Result<()> {
@@ -176,7 +176,7 @@ impl Tensors<'_> {
         Ok(())
     }
 
-    fn unreadable(&self, cause: &std::io::Error) -> crate::Error {
-        error!(Io, "cannot read {}: {cause}", self.file.arrays.path().display())
+    fn unreadable(&self, cause: std::io::Error) -> crate::Error {
+        unreadable(self.file.arrays.path(), cause)
     }
 }
