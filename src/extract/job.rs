@@ -15,7 +15,7 @@ named! {
     pub enum Precision {
         /// Single precision.
         F32 = "f32",
-        /// Faster on a GPU, with about two digits.
+        /// Meant for GPUs, and keeps about two digits.
         BF16 = "bf16",
     }
 }
