@@ -1,8 +1,8 @@
 //! Dot products and cosines of whole gradients, from Gram matrices between batches.
 
-use super::Method;
 use super::ranking::{Extremes, Ranking};
 use super::run::NotFinite;
+use super::{Method, Scoring};
 use crate::array::Array;
 use crate::data::Examples;
 use crate::error::Result;
@@ -10,19 +10,19 @@ use crate::extract::{Blocks, Loaded, overlap};
 
 pub(super) fn rank(
     loaded: &mut Loaded<'_>,
-    method: Method,
+    scoring: &Scoring,
     training: &dyn Examples,
-    queries: Option<(&dyn Examples, usize)>,
+    queries: Option<&dyn Examples>,
     not_finite: &mut NotFinite,
 ) -> Result<Ranking> {
     let training_norms = norms(loaded, training, &mut not_finite.training)?;
-    let Some((queries, top)) = queries else {
+    let Some(queries) = queries else {
         return Ok(Ranking::Own(training_norms.iter().map(|norm| norm * norm).zip(0..).collect()));
     };
     let query_norms = norms(loaded, queries, &mut not_finite.queries)?;
     let score = |product: f32, query: usize, example: usize| match (
         query_norms[query] * training_norms[example],
-        method,
+        scoring.method,
     ) {
         (norms, _) if !norms.is_finite() => f64::NAN,
         (0.0, _) => 0.0,
@@ -35,7 +35,7 @@ pub(super) fn rank(
         loaded.batches(examples, 0..examples.len(), |batch| blocks.needs(loaded.store, batch))
     });
     let (rows, columns) = (rows?, columns?);
-    let mut extremes = Extremes::new(queries.len(), top);
+    let mut extremes = Extremes::new(queries.len(), scoring.listed_at_each_end());
     let pairs = (0..columns.len()).flat_map(|column| (0..rows.len()).map(move |row| (row, column)));
     let read = pairs.map(|(row, column)| {
         let both = [queries.batch(rows.get(row))?, training.batch(columns.get(column))?].concat();

@@ -7,7 +7,7 @@
 //!
 //! let job = Job::new("model.onnx", Source::new("train.npz")).loss(Loss::CrossEntropy);
 //! job.score(&Scoring::self_influence(), "suspects.csv")?;
-//! job.score(&Scoring::queries(Source::new("test.npz"), 10), "influences.csv")?;
+//! job.score(&Scoring::queries(Source::new("test.npz")).top(5), "influences.csv")?;
 //! # Ok::<(), pergrad::Error>(())
 //! ```
 

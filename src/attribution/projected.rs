@@ -20,7 +20,7 @@ pub(super) fn rank(
     loaded: &mut Loaded<'_>,
     scoring: &Scoring,
     training: &Index,
-    queries: Option<(&Index, usize)>,
+    queries: Option<&Index>,
     not_finite: &mut NotFinite,
 ) -> Result<Ranking> {
     let _span = tracing::info_span!("score").entered();
@@ -35,7 +35,7 @@ pub(super) fn rank(
     };
     let side = Side { whitening, is_cosine: scoring.method == Method::Cosine };
 
-    let Some((queries, top)) = queries else {
+    let Some(queries) = queries else {
         let mut scores = Vec::new();
         let mut squares = Program::new(|g, [rows]| [side.half(g, rows).square().sum_over(1)]);
         stream(store, training, &mut squares, |rows, block| {
@@ -46,7 +46,7 @@ pub(super) fn rank(
     };
 
     not_finite.queries = rows_not_finite(store, queries)?;
-    let mut extremes = Extremes::new(queries.rows, top);
+    let mut extremes = Extremes::new(queries.rows, scoring.listed_at_each_end());
     // Whitening the queries twice spares whitening the training set at all.
     let mut prepare = Program::new(|g, [rows]| {
         let half = side.half(g, rows);

@@ -46,7 +46,7 @@ impl Job {
         let pending = Pending::claim(path.as_ref())?;
         let store = &mut job.open_store()?;
         let objective = &Objective::open(job, store)?;
-        let sources = [&job.data].into_iter().chain(scoring.queries.iter().map(|it| &it.0));
+        let sources = [&job.data].into_iter().chain(&scoring.queries);
         pending.spare(sources.flat_map(Source::paths))?;
         pending.spare(&objective.paths)?;
         if let Some(Gradients { settings, .. }) = &saved {
@@ -84,29 +84,27 @@ fn rank(
     if scoring.method == Method::Preconditioned {
         projected::check_room(loaded.store, projection.0)?;
     }
-    let open = |(source, top): &(Source, usize)| {
+    let open = |source: &Source| {
         let mut source = source.clone();
         source.normalize = source.normalize.or(job.data.normalize);
         source.target = source.target.or(job.data.target.clone());
-        objective.examples(loaded.store, &source).map(|examples| (examples, *top))
+        objective.examples(loaded.store, &source)
     };
     let queries = scoring.queries.as_ref().map(open).transpose()?;
-    let queries = queries.as_ref().map(|(examples, top)| (&**examples, *top));
+    let queries = queries.as_deref();
 
     let index = match saved {
         Some(index) => index,
         None => {
             let training = &*objective.examples(loaded.store, &job.data)?;
             if scoring.method != Method::Preconditioned {
-                let ranking =
-                    exact::rank(&mut loaded, scoring.method, training, queries, not_finite);
+                let ranking = exact::rank(&mut loaded, scoring, training, queries, not_finite);
                 return Ok((training.len(), ranking?));
             }
             &Index::compute(&mut loaded, training, projection, folder)?
         }
     };
-    let project = |(examples, _)| Index::compute(&mut loaded, examples, projection, folder);
-    let projected = queries.map(project).transpose()?;
-    let queries = projected.as_ref().zip(queries.map(|it| it.1));
-    Ok((index.rows, projected::rank(&mut loaded, scoring, index, queries, not_finite)?))
+    let project = |examples| Index::compute(&mut loaded, examples, projection, folder);
+    let queries = queries.map(project).transpose()?;
+    Ok((index.rows, projected::rank(&mut loaded, scoring, index, queries.as_ref(), not_finite)?))
 }

@@ -4,6 +4,7 @@ use crate::data::Source;
 use crate::error::{Result, ensure, error};
 use crate::extract::{DEFAULT_PROJECTION_DIM, named};
 
+const DEFAULT_TOP: usize = 10;
 const DEFAULT_DAMPING: f64 = 0.1;
 
 /// Its second-moment matrix takes 8 GiB.
@@ -26,8 +27,8 @@ named! {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Scoring {
-    /// The queries, and how many examples to list at each end.
-    pub(super) queries: Option<(Source, usize)>,
+    pub(super) queries: Option<Source>,
+    top: Option<usize>,
     pub(super) method: Method,
     pub(super) projection_dim: Option<usize>,
     pub(super) seed: Option<u64>,
@@ -40,16 +41,21 @@ impl Scoring {
     /// A high score marks an example that the others do not explain, such as one with a wrong label.
     pub fn self_influence() -> Self {
         let method = Method::Preconditioned;
-        Self { queries: None, method, projection_dim: None, seed: None, damping: None }
+        Self { queries: None, top: None, method, projection_dim: None, seed: None, damping: None }
     }
 
-    /// The `top` most helpful and most harmful training examples for each example in `queries`, in the
-    /// columns `query,rank,index,score`.
+    /// The most helpful and most harmful training examples for each example in `queries`, in the columns
+    /// `query,rank,index,score`. Their target and normalisation default to those of the training data.
     ///
     /// A positive score says that training on the example lowers the query's loss. Ranks count from 1
     /// for the highest score, and from -1 for the lowest.
-    pub fn queries(queries: Source, top: usize) -> Self {
-        Self { queries: Some((queries, top)), ..Self::self_influence() }
+    pub fn queries(queries: Source) -> Self {
+        Self { queries: Some(queries), ..Self::self_influence() }
+    }
+
+    /// How many examples to list at each end, for each query. The default is 10.
+    pub fn top(self, examples: usize) -> Self {
+        Self { top: Some(examples), ..self }
     }
 
     /// The default is [`Method::Preconditioned`].
@@ -74,10 +80,9 @@ impl Scoring {
 
     /// Refuses settings that no model or data could make right. Scoring does this first.
     pub fn validate(&self) -> Result<()> {
-        match self.queries {
-            Some((_, top)) => {
-                ensure!(top > 0, InvalidArgument, "--top must be at least 1");
-            }
+        ensure!(self.top != Some(0), InvalidArgument, "--top must be at least 1");
+        match &self.queries {
+            Some(queries) => queries.check()?,
             None if self.method == Method::Cosine => {
                 return Err(error!(InvalidArgument, "every example's cosine with itself is 1")
                     .help("with --self, use --method preconditioned or dot"));
@@ -103,11 +108,18 @@ impl Scoring {
         (self.projection_dim.unwrap_or(DEFAULT_PROJECTION_DIM), self.seed.unwrap_or(0))
     }
 
+    pub(super) fn listed_at_each_end(&self) -> usize {
+        self.top.unwrap_or(DEFAULT_TOP)
+    }
+
     pub(super) fn damping_share(&self) -> f64 {
         self.damping.unwrap_or(DEFAULT_DAMPING)
     }
 
     pub(super) fn warn_of_unused_settings(&self, has_index: bool) {
+        if self.top.is_some() && self.queries.is_none() {
+            tracing::warn!("--top has no effect with --self, which ranks every example");
+        }
         let settings = [
             ("--damping", self.damping.is_some()),
             ("--projection-dim", self.projection_dim.is_some() && !has_index),

@@ -21,7 +21,7 @@ pub struct Arguments {
     #[arg(long, value_name = "DATA", group = "scores")]
     query: Option<PathBuf>,
 
-    /// The targets of an npy or IDX file of queries
+    /// The queries' targets, if they have a file of their own
     #[arg(long, value_name = "FILE", conflicts_with = "own")]
     query_labels: Option<PathBuf>,
 
@@ -55,17 +55,14 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
     let mut scoring = arguments.query.as_ref().map_or_else(Scoring::self_influence, |path| {
-        let queries = arguments.job.source(path, arguments.query_labels.as_deref());
-        Scoring::queries(queries, arguments.top.unwrap_or(10))
+        Scoring::queries(arguments.job.source(path, arguments.query_labels.as_deref()))
     });
+    scoring = arguments.top.into_iter().fold(scoring, Scoring::top);
     scoring = arguments.projection_dim.into_iter().fold(scoring, Scoring::projection_dim);
     scoring = arguments.seed.into_iter().fold(scoring, Scoring::seed);
     scoring = arguments.damping.into_iter().fold(scoring, Scoring::damping);
     scoring = scoring.method(arguments.method);
     scoring.validate().map_err(WrongUsage)?;
-    if arguments.own && arguments.top.is_some() {
-        tracing::warn!("--top has no effect with --self, which ranks every example");
-    }
     let summary = arguments.job.job(0)?.score(&scoring, &arguments.output)?;
     console::end_progress();
     extract::warn_of_non_finite(&summary, "have no score");

@@ -69,7 +69,7 @@ impl Source {
         if self.labels.is_some() { usize::MAX } else { self.max_examples() }
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         ensure!(self.limit != Some(0), InvalidArgument, "`--limit` must be at least 1");
         let (mean, std) = self.normalize.unwrap_or((0.0, 1.0));
         ensure!(
