@@ -4,10 +4,10 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::Loss;
 use super::named::named;
-use super::{Gradients, Loss};
 use crate::data::Source;
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure};
 use crate::runtime::{Device, Store, StoreOptions};
 
 named! {
@@ -112,25 +112,14 @@ impl Job {
     /// Refuses settings that no model or data could make right. Running a job does this first.
     pub fn validate(&self) -> Result<()> {
         let counts = [
-            ("the batch size", self.batch_size),
-            ("the number of threads", self.threads),
-            ("the maximum length", self.max_length),
+            ("--batch-size", self.batch_size),
+            ("--threads", self.threads),
+            ("--max-length", self.max_length),
         ];
         for (name, count) in counts {
             ensure!(count != Some(0), InvalidArgument, "{name} must be at least 1");
         }
-        // A saved projection, which can stand for the data, knows its loss.
-        if self.model.is_file() && matches!(Gradients::open_if_one(&self.data.path), Ok(None)) {
-            self.given_loss()?;
-        }
-        Ok(())
-    }
-
-    pub(super) fn given_loss(&self) -> Result<Loss> {
-        self.loss.ok_or_else(|| {
-            error!(InvalidArgument, "an ONNX model needs a loss")
-                .help("pass --loss cross-entropy, mse, bce or output")
-        })
+        self.data.check()
     }
 
     pub(crate) fn open_store(&self) -> Result<Store> {

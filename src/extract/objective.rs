@@ -64,6 +64,10 @@ impl Objective {
             (files.paths(), (job.precision == Precision::BF16).then_some(DType::BF16));
         let (model, loss) = match files {
             ModelFiles::Onnx(mut file) => {
+                let loss = job.loss.ok_or_else(|| {
+                    error!(InvalidArgument, "an ONNX model needs a loss")
+                        .help("pass --loss cross-entropy, mse, bce or output")
+                })?;
                 for name in &job.included {
                     if file.initializers().iter().any(|stored| stored.name == *name) {
                         file.promote(name)?;
@@ -71,7 +75,7 @@ impl Objective {
                 }
                 let model = onnx::Model::new(store, &file)?;
                 let model = products.into_iter().fold(model, onnx::Model::with_products_in);
-                (Model::Onnx(Box::new(model)), job.given_loss()?)
+                (Model::Onnx(Box::new(model)), loss)
             }
             ModelFiles::Pretrained(checkpoint) => {
                 let own = checkpoint.loss_name()?.parse()?;

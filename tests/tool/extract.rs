@@ -300,7 +300,7 @@ fn a_large_gram_matrix_is_the_product_of_the_gradients() -> Result<()> {
 fn mistakes_are_named_and_leave_no_file() {
     let scratch = Scratch::with_case("mlp");
     for (flags, status, phrase) in [
-        ("", 2, "needs a loss"),
+        ("", 1, "needs a loss"),
         ("--loss hinge", 2, "not one of cross-entropy, mse"),
         ("--loss mse --what norm", 2, "not one of grads, norms"),
         ("--loss mse --what clipped-sum", 2, "--clip"),
@@ -308,7 +308,7 @@ fn mistakes_are_named_and_leave_no_file() {
         ("--loss mse --projection-dim 0", 2, "--projection-dim"),
         ("--loss mse --batch-size 0", 2, "at least 1"),
         ("--loss mse --memory lots", 2, "such as 512M"),
-        ("--loss mse --normalize 0,0", 2, "positive standard deviation"),
+        ("--loss mse --normalize 0,0", 2, "standard deviation above 0"),
         ("--loss mse --shard 2/2", 2, "from 0 to 1"),
         ("--loss mse --shard 0/2 --what gram", 2, "cannot be sharded"),
         ("--loss output", 1, "one number an example"),

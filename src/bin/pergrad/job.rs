@@ -17,7 +17,7 @@ pub struct Flags {
     /// safetensors, npz, npy, IDX, CSV, TSV, JSON Lines or Parquet
     data: PathBuf,
 
-    /// The targets of an npy or IDX file
+    /// The targets, if they have a file of their own
     #[arg(long, value_name = "FILE", help_heading = "Data")]
     labels: Option<PathBuf>,
 
@@ -38,7 +38,7 @@ pub struct Flags {
     #[arg(long, value_name = "N", help_heading = "Data")]
     max_length: Option<usize>,
 
-    /// cross-entropy, mse, bce, or output if the model gives its own; Hugging Face models have a default
+    /// cross-entropy, mse, bce, or output if that is the loss; a Hugging Face model has its own
     #[arg(long, value_name = "NAME", help_heading = "Model")]
     loss: Option<Loss>,
 
@@ -105,8 +105,8 @@ pub fn check(flags: &Flags, out: &mut impl Write) -> Result {
 fn normalization(text: &str) -> std::result::Result<(f64, f64), &'static str> {
     let numbers: Vec<_> = text.split(',').map(|number| number.trim().parse::<f64>()).collect();
     match numbers[..] {
-        [Ok(mean), Ok(std)] if mean.is_finite() && std.is_finite() && std > 0.0 => Ok((mean, std)),
-        _ => Err("expected a mean and a positive standard deviation, such as 0,255"),
+        [Ok(mean), Ok(std)] => Ok((mean, std)),
+        _ => Err("expected a mean and a standard deviation, such as 0,255"),
     }
 }
 

@@ -70,12 +70,12 @@ impl Source {
     }
 
     pub(crate) fn check(&self) -> Result<()> {
-        ensure!(self.limit != Some(0), InvalidArgument, "`--limit` must be at least 1");
+        ensure!(self.limit != Some(0), InvalidArgument, "--limit must be at least 1");
         let (mean, std) = self.normalize.unwrap_or((0.0, 1.0));
         ensure!(
             mean.is_finite() && std.is_finite() && std > 0.0,
             InvalidArgument,
-            "`--normalize` needs a finite mean and a standard deviation above 0, got {mean},{std}"
+            "--normalize needs a finite mean and a standard deviation above 0, got {mean},{std}"
         );
         Ok(())
     }
