@@ -11,6 +11,7 @@ use crate::array::{Array, DType, unreadable};
 use crate::data::Examples;
 use crate::error::{Error, Result, ensure, error};
 use crate::extract::{Gradients, Loaded, Output};
+use crate::per_example::PROJECTION_MAP;
 
 /// A row of `f32` for each example, which is not finite if the example is not.
 pub(super) struct Index {
@@ -32,6 +33,15 @@ impl Index {
             return Err(error!(InvalidArgument, "{name} holds gradients, but no projection")
                 .help("name the training data, or a file from `extract --what projection`"));
         };
+        let map = saved.settings.get("projection_map").unwrap_or("not set");
+        if map != PROJECTION_MAP {
+            return Err(error!(
+                Format,
+                "{name} was projected with a random map that is not known here"
+            )
+            .detail(format_args!("`projection_map` is {map} there, and {PROJECTION_MAP} here"))
+            .help("upgrade pergrad, or extract the projection again"));
+        }
         if saved.settings.get("shard").is_some() {
             return Err(
                 error!(InvalidArgument, "{name} is one shard").help("`pergrad merge` them all")

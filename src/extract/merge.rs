@@ -125,12 +125,16 @@ fn contents(shard: &Gradients<'_>, examples: usize) -> Result<Contents> {
     names.sort();
     let whole = |name: String| {
         let mut ty = shard.arrays.ty(&name)?;
-        let has_rows = Output::total_named(&name).is_none();
+        let (path, has_rows) = (shard.arrays.path().display(), Output::has_own_rows(&name));
+        // A later release's tensor could be of either kind, whatever its shape.
+        if !has_rows && Output::total_named(&name).is_none() {
+            return Err(error!(Format, "it is not known how to merge `{name}` in {path}")
+                .help("merge with the release of pergrad that extracted it"));
+        }
         ensure!(
             ty.dtype == DType::F32 && (!has_rows || ty.shape.first() == Some(&shard.rows)),
             Format,
-            "`{name}` in {} is {ty}, which cannot be merged",
-            shard.arrays.path().display()
+            "`{name}` in {path} is {ty}, which cannot be merged"
         );
         if has_rows {
             ty.shape[0] = examples;

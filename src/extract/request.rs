@@ -48,10 +48,18 @@ impl Output {
 
     /// The output that a tensor of this name belongs to, if that adds up over the examples.
     pub(super) fn total_named(tensor: &str) -> Option<Self> {
-        let prefix = tensor.split_once('/')?.0;
-        [Self::Sum, Self::ClippedSum, Self::SecondMoment]
-            .into_iter()
-            .find(|output| output.tensor_name() == prefix)
+        Self::among([Self::Sum, Self::ClippedSum, Self::SecondMoment], tensor)
+    }
+
+    /// Whether each row of a tensor of this name depends on one example alone.
+    pub(super) fn has_own_rows(tensor: &str) -> bool {
+        let outputs = [Self::Grads, Self::Norms, Self::ParamNorms, Self::Projection];
+        tensor == "loss" || Self::among(outputs, tensor).is_some()
+    }
+
+    fn among(outputs: impl IntoIterator<Item = Self>, tensor: &str) -> Option<Self> {
+        let prefix = tensor.split_once('/').map_or(tensor, |(prefix, _)| prefix);
+        outputs.into_iter().find(|output| output.tensor_name() == prefix)
     }
 }
 

@@ -12,6 +12,7 @@ use super::{Job, Output, Request};
 use crate::array::unreadable;
 use crate::data::Source;
 use crate::error::{Error, Result};
+use crate::per_example::PROJECTION_MAP;
 use crate::runtime::Store;
 
 /// These tell people where a file came from. The fingerprints stand for them in comparisons.
@@ -53,6 +54,7 @@ impl Settings {
         if request.has(Output::Projection) {
             let (dimensions, seed) = request.projection();
             self.set("projection_dim", dimensions);
+            self.set("projection_map", PROJECTION_MAP);
             self.set("seed", seed);
         }
         if let Some(shard) = request.shard {

@@ -17,6 +17,7 @@ use std::fmt;
 
 pub use gradient::Form;
 use gradient::{Gradient, total};
+pub(crate) use projection::PROJECTION_MAP;
 
 use crate::error::{Result, ensure, error};
 use crate::graph::{Graph, Op, Tensor, Variable};

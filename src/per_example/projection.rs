@@ -3,11 +3,14 @@
 //! A large matrix `G` becomes `A^T G B` for random signs `A` and `B`, scaled and padded to `K`. Any
 //! other parameter is count-sketched. The map depends only on the seed and on the parameter's name
 //! and shape, so results can be compared across forms, batches, programs and devices. Users keep
-//! projections in files, so it must never change.
+//! projections in files, so it must never change: another map would need another name.
 
 use super::gradient::{Form, Gradient, total};
 use crate::graph::Tensor;
 use crate::primitive::Stream;
+
+/// How files of projections name this map.
+pub(crate) const PROJECTION_MAP: &str = "kronecker-sketch-1";
 
 impl<'g> Gradient<'g> {
     /// `[B, dimensions]`

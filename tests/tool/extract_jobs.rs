@@ -8,7 +8,7 @@ use pergrad::data::{Source, load_safetensors};
 use pergrad::extract::{Job, Loss, Output, Request, Shard, merge};
 use pergrad::{Array, Device, ErrorKind, Result};
 
-use crate::command::executable;
+use crate::command::{executable, text};
 use crate::common::{assert_fails, difference, fixture, in_own_process};
 use crate::scratch::{Scratch, expect};
 
@@ -219,6 +219,16 @@ fn shards_of_format_1_merge_with_those_of_today() -> Result<()> {
     let norms = &load_safetensors(scratch.path("merged"))?["norm"];
     assert_eq!(difference(norms, &scratch.load("expected.safetensors")["norm"], 1e-5), None);
 
+    // The fixture's rows and today's queries must come from one map.
+    let score = |training: &str| {
+        let line = format!("score model.onnx {training} --query data.safetensors --device cpu");
+        scratch.expect(&format!("{line} --method dot --top 1 -o out"), 0, &[]);
+        let table = String::from_utf8(scratch.bytes("out")).unwrap();
+        let cells = table.split([',', '\n']).filter_map(|cell| cell.parse().ok());
+        Array::from(cells.collect::<Vec<f64>>())
+    };
+    assert_eq!(difference(&score("merged"), &score("whole"), 1e-5), None);
+
     let newer = [("pergrad.format", "gradients"), ("pergrad.format_version", "2")];
     pergrad::data::save_safetensors(
         scratch.path("newer"),
@@ -235,4 +245,54 @@ fn shards_of_format_1_merge_with_those_of_today() -> Result<()> {
         std::path::Path::new("a/out-00002-of-00008.st")
     );
     Ok(())
+}
+
+#[test]
+fn what_a_later_release_could_write_is_refused_and_not_misread() {
+    let scratch = Scratch::with_examples(4);
+    let job = format!("{EXTRACT} --what norms,projection --projection-dim 8");
+    for (flags, name) in [("", "whole"), ("--shard 0/2", "s0"), ("--shard 1/2", "s1")] {
+        scratch.expect(&format!("{job} {flags} -o {name}"), 0, &[]);
+    }
+    let edit = |name: &str, old: &str, new: &str| {
+        let mut bytes = scratch.bytes(name);
+        let at = bytes.windows(old.len()).position(|it| it == old.as_bytes()).unwrap();
+        bytes[at..at + old.len()].copy_from_slice(new.as_bytes());
+        std::fs::write(scratch.path(name), bytes).unwrap();
+    };
+    ["whole", "s1"].into_iter().for_each(|name| edit(name, "sketch-1", "sketch-2"));
+    for line in [
+        "score model.onnx whole --query data.safetensors --device cpu -o out",
+        "merge s0 s1 -o out",
+        &format!("{job} -o whole --resume"),
+    ] {
+        scratch.expect(line, 1, &["`projection_map` is", "kronecker-sketch-2"]);
+    }
+    edit("s1", "sketch-2", "sketch-1");
+    ["s0", "s1"].into_iter().for_each(|name| edit(name, r#""norm":"#, r#""most":"#));
+    scratch.expect("merge s0 s1 -o out", 1, &["how to merge `most`"]);
+}
+
+/// A saved projection is tied to its model by this hash, so a release may not change what goes into it.
+#[test]
+fn fingerprints_take_a_models_files_in_the_documented_order() {
+    let weights = ["config.json", "model.safetensors"];
+    let tokenizer = ["tokenizer.json", "tokenizer_config.json"];
+    for (scratch, line, files) in [
+        (Scratch::with_case("mlp"), EXTRACT, vec!["model.onnx", "model.onnx.data"]),
+        (
+            Scratch::with_texts("gpt2", &["a dog"]),
+            "extract . texts.jsonl --device cpu",
+            [weights, tokenizer].concat(),
+        ),
+    ] {
+        let with_length = |name: &&str| {
+            let bytes = scratch.bytes(name);
+            [&bytes[..], &(bytes.len() as u64).to_le_bytes()].concat()
+        };
+        let hash = xxhash_rust::xxh3::xxh3_128(&Vec::from_iter(files.iter().flat_map(with_length)));
+        scratch.expect(&format!("{line} -o out"), 0, &[]);
+        let entry = format!(r#""model_fingerprint":"{hash:032x}""#);
+        assert!(text(&scratch.bytes("out")).contains(&entry), "{files:?}");
+    }
 }
