@@ -5,6 +5,8 @@ mod dataset;
 mod examples;
 #[cfg(feature = "extract")]
 mod files;
+#[cfg(feature = "onnx")]
+mod slot;
 
 pub use crate::array::{load_safetensors, save_safetensors};
 pub use dataset::{Batches, Dataset};
@@ -13,4 +15,6 @@ pub(crate) use examples::Examples;
 #[cfg(feature = "extract")]
 pub use files::Source;
 #[cfg(feature = "extract")]
-pub(crate) use files::{Content, Numbers, Sample, Samples, Slot, Target, Text, Texts, Value};
+pub(crate) use files::{Content, Numbers, Sample, Samples, Target, Text, Texts, Value};
+#[cfg(feature = "onnx")]
+pub(crate) use slot::Slot;

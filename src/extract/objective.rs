@@ -9,7 +9,7 @@ use super::model_files::ModelFiles;
 use super::selection::select;
 use super::{Job, Loss, Precision};
 use crate::array::{DType, TensorType};
-use crate::data::{Examples, Numbers, Slot, Source};
+use crate::data::{Examples, Numbers, Source};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::graph::{Graph, Tensor, Variable};
 use crate::per_example::PerExample;
@@ -126,13 +126,7 @@ impl Objective {
         store: &mut Store,
         source: &Source,
     ) -> Result<Box<dyn Examples>> {
-        let slot = |input: onnx::ExampleInput| Slot {
-            name: input.name,
-            dtype: input.dtype,
-            shape: input.shape,
-        };
-        let numbers =
-            Numbers::open(source, &Vec::from_iter(model.example_inputs().into_iter().map(slot)))?;
+        let numbers = Numbers::open(source, &model.slots())?;
         let shapes: Vec<_> = numbers.input_types().into_iter().map(|ty| ty.shape).collect();
         model.check_independent(store, &shapes)?;
 

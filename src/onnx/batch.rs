@@ -11,7 +11,8 @@ use super::model::Model;
 use super::one_row::first_example;
 use super::owners::{Place, Tracker};
 use super::pooled::first_example_alone;
-use crate::array::{DType, TensorType};
+use crate::array::TensorType;
+use crate::data::Slot;
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::graph::{Graph, Tensor, Variables};
 use crate::runtime::Store;
@@ -22,15 +23,6 @@ pub struct Batching {
     pub axes: Vec<Option<usize>>,
     /// The batch size, if the file allows only one.
     pub fixed: Option<usize>,
-}
-
-/// What one example gives to one input.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct ExampleInput {
-    pub name: String,
-    pub dtype: DType,
-    /// Without the batch axis. `None` is any extent.
-    pub shape: Vec<Option<usize>>,
 }
 
 /// What is taken from the trace of one example.
@@ -103,8 +95,8 @@ impl Model {
             return self;
         };
         let interacts = |model: &Self| {
-            let any_length = |it: ExampleInput| it.shape.iter().map(|n| n.unwrap_or(4)).collect();
-            let shapes: Vec<_> = model.example_inputs().into_iter().map(any_length).collect();
+            let any_length = |it: Slot| it.shape.iter().map(|n| n.unwrap_or(4)).collect();
+            let shapes: Vec<_> = model.slots().into_iter().map(any_length).collect();
             let survey = model
                 .survey(store.variables(), &shapes, model.batching.fixed, &HashMap::new())
                 .ok()?;
@@ -185,10 +177,10 @@ impl Model {
         })
     }
 
-    pub(crate) fn example_inputs(&self) -> Vec<ExampleInput> {
+    pub(crate) fn slots(&self) -> Vec<Slot> {
         let describe = |(port, &batch): (&Port, &Option<usize>)| {
             let own = port.extents().iter().enumerate().filter(|&(axis, _)| Some(axis) != batch);
-            ExampleInput {
+            Slot {
                 name: port.name.clone(),
                 dtype: self.precision.outside(port.dtype),
                 shape: own.map(|(_, extent)| extent.fixed()).collect(),

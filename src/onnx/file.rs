@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use super::document::{Document, Uses};
 use super::element::ElementType;
 use super::parameters::{Initializer, Marks, classify};
-use super::stored::{Folder, checked_shape, size_of_file, unreadable};
+use super::stored::{Folder, checked_shape, size_of_file};
 use super::unsupported::Unsupported;
 use super::{limits, proto, warnings};
-use crate::array::DType;
+use crate::array::{DType, unreadable};
 use crate::error::{Bytes, Error, ErrorKind, Result, ensure, error};
 
 /// An ONNX file that has been parsed and checked. It needs no device, and reads no external weights.

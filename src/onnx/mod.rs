@@ -42,7 +42,6 @@ mod tests;
 mod unsupported;
 mod warnings;
 
-pub(crate) use batch::ExampleInput;
 pub use file::{Extent, File, Port};
 pub use model::Model;
 pub(crate) use parameters::Initializer;

@@ -8,8 +8,8 @@ use half::{bf16, f16};
 
 use super::element::{ElementType, widen_integers};
 use super::{limits, proto};
-use crate::array::{Array, DType, Scalar, TensorType};
-use crate::error::{Error, Result, ensure, error};
+use crate::array::{Array, DType, Scalar, TensorType, unreadable};
+use crate::error::{Result, ensure, error};
 
 /// A shape that is within the limits.
 pub fn checked_shape(dims: &[i64]) -> Result<Vec<usize>> {
@@ -204,8 +204,4 @@ pub fn size_of_file(path: &Path) -> Result<u64> {
     let metadata = fs::metadata(path).map_err(|cause| unreadable(path, cause))?;
     ensure!(metadata.is_file(), Io, "`{}` is not a file", path.display());
     Ok(metadata.len())
-}
-
-pub fn unreadable(path: &Path, cause: std::io::Error) -> Error {
-    error!(Io, "cannot read `{}`: {cause}", path.display())
 }

@@ -10,7 +10,7 @@ use pergrad::{Array, Device, Result};
 use crate::common::{difference, fixture};
 use crate::scratch::{Scratch, expect};
 
-pub const EXACT_OUTPUTS: [Output; 7] = [
+const EXACT_OUTPUTS: [Output; 7] = [
     Output::Grads,
     Output::Norms,
     Output::ParamNorms,
@@ -23,13 +23,13 @@ pub const EXACT_OUTPUTS: [Output; 7] = [
 const EXTRACT: &str = "extract model.onnx data.safetensors --device cpu -o out.safetensors";
 
 /// Each parameter's gradients, a row for each example.
-struct Expected {
+pub struct Expected {
     losses: Array,
     gradients: BTreeMap<String, Array2<f64>>,
 }
 
 impl Expected {
-    fn new(mut arrays: BTreeMap<String, Array>) -> Self {
+    pub fn new(mut arrays: BTreeMap<String, Array>) -> Self {
         let losses = arrays.remove("loss").unwrap();
         let rows = |array: &Array| {
             Array2::from_shape_vec((losses.len(), array.len() / losses.len()), array.to_vec())
@@ -41,7 +41,7 @@ impl Expected {
         Self { gradients: gradients.collect(), losses }
     }
 
-    fn gram(&self) -> Array2<f64> {
+    pub fn gram(&self) -> Array2<f64> {
         self.gradients.values().map(|rows| rows.dot(&rows.t())).reduce(|a, b| a + b).unwrap()
     }
 

@@ -1,11 +1,10 @@
 //! `pergrad score`, against formulas on full gradients and saved projections.
 
-use std::collections::BTreeMap;
-
 use ndarray::{Array2, Axis, Ix2};
 use pergrad::{Array, DType};
 
 use crate::common::{difference, random};
+use crate::extract::Expected;
 use crate::scratch::Scratch;
 
 const FILES: &str = "model.onnx data.safetensors --loss cross-entropy";
@@ -31,12 +30,6 @@ fn score(scratch: &Scratch, arguments: &str, phrases: &[&str]) -> Vec<Vec<f64>> 
 fn matrix(array: &Array) -> Array2<f64> {
     let rows = array.shape()[0];
     Array2::from_shape_vec((rows, array.len() / rows), array.to_vec()).unwrap()
-}
-
-fn gram(expected: &BTreeMap<String, Array>) -> Array2<f64> {
-    let gradients =
-        expected.iter().filter(|(name, _)| name.starts_with("grad/")).map(|it| matrix(it.1));
-    gradients.map(|rows| rows.dot(&rows.t())).reduce(|a, b| a + b).unwrap()
 }
 
 /// Checks that the rows list each query's `top` highest and lowest of `expected`, in order.
@@ -78,7 +71,7 @@ fn preconditioner(projections: &Array2<f64>, share: f64) -> Array2<f64> {
 
 fn dot_products_and_cosines_are_exact(device: &str) {
     let scratch = Scratch::with_case("tied_embedding");
-    let gram = gram(&scratch.load("expected.safetensors"));
+    let gram = Expected::new(scratch.load("expected.safetensors")).gram();
     let norms = gram.diag().sqrt().insert_axis(Axis(1));
     let query = format!("{FILES} --query data.safetensors --batch-size 4 --device {device}");
     assert_extremes(&score(&scratch, &format!("{query} --method dot --top 2"), &[]), &gram, 2);
@@ -211,9 +204,9 @@ fn texts_keep_their_order_through_shards_and_scores() {
     }
     scratch.expect("merge s1 s0 -o index", 0, &[]);
     let (index, query) = (scratch.load("index"), "--query texts.jsonl");
-    let exact = score(&scratch, &format!("{files} {query} --method dot"), &[]);
-    assert_extremes(&exact, &gram(&index), 10);
     let rows = matrix(&index["projection"]);
+    let exact = score(&scratch, &format!("{files} {query} --method dot"), &[]);
+    assert_extremes(&exact, &Expected::new(index).gram(), 10);
     let expected = rows.dot(&preconditioner(&rows, 0.1)).dot(&rows.t());
     assert_extremes(&score(&scratch, &format!(". index {query}"), &[]), &expected, 10);
 }

@@ -9,8 +9,9 @@ use super::format::{self, Contents};
 use super::names::{Names, TARGETS, quoted};
 use super::storage::Spool;
 use super::tables::{Fault, Purpose, Rows, Values};
-use super::{Slot, Source, limits, shapes};
+use super::{Source, limits, shapes};
 use crate::array::DType;
+use crate::data::Slot;
 use crate::error::{Error, Result, ensure, error};
 
 /// A dataset's numbers, in the shapes that its files give them.

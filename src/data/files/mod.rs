@@ -21,7 +21,7 @@ mod target;
 mod tests;
 mod texts;
 
-pub(crate) use numbers::{Numbers, Slot};
+pub(crate) use numbers::Numbers;
 pub(crate) use samples::{Content, Sample, Samples, Value};
 pub use source::Source;
 pub(crate) use target::Target;

@@ -6,17 +6,8 @@ use super::fields::Fields;
 use super::names::quoted;
 use super::{Source, Target, shapes};
 use crate::array::{Array, DType, Scalar, TensorType};
-use crate::data::Examples;
+use crate::data::{Examples, Slot};
 use crate::error::{Result, ensure, error};
-
-/// What one input of a model takes from one example.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Slot {
-    pub name: String,
-    pub dtype: DType,
-    /// Without the batch axis. `None` is an axis of any extent.
-    pub shape: Vec<Option<usize>>,
-}
 
 /// Checked inputs, and targets that wait to be told what the loss needs of them.
 pub(crate) struct Numbers {

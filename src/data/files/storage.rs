@@ -88,15 +88,15 @@ pub(super) fn open(path: &Path) -> Result<File> {
 
 /// Tells a fault of the contents, as a decompressor reports one, from a fault of the system.
 pub(super) fn unreadable(path: &Path, cause: io::Error) -> Error {
-    let path = path.display();
+    let name = path.display();
     match cause.kind() {
         io::ErrorKind::UnexpectedEof => {
-            error!(Format, "{path} is truncated").help("copy or download it again")
+            error!(Format, "{name} is truncated").help("copy or download it again")
         }
         io::ErrorKind::InvalidData | io::ErrorKind::InvalidInput => {
-            error!(Format, "{path} is damaged: {cause}").help("copy or download it again")
+            error!(Format, "{name} is damaged: {cause}").help("copy or download it again")
         }
-        _ => error!(Io, "cannot read {path}: {cause}"),
+        _ => crate::array::unreadable(path, cause),
     }
 }
 

@@ -199,10 +199,9 @@ fn try_everything(path: &Path) -> bool {
     let attempt = || {
         let mut store = Store::new(Device::Cpu)?;
         let model = Model::new(&mut store, &File::open(path)?)?;
-        let inputs = model.example_inputs();
-        let shape_of = |it: &crate::onnx::batch::ExampleInput| {
-            it.shape.iter().map(|n| n.unwrap_or(5)).collect::<Vec<_>>()
-        };
+        let inputs = model.slots();
+        let shape_of =
+            |it: &crate::data::Slot| it.shape.iter().map(|n| n.unwrap_or(5)).collect::<Vec<_>>();
         let batched =
             |(at, it)| model.batching.batched(at, &shape_of(it), model.batching.fixed.unwrap_or(2));
         let shapes: Vec<_> = inputs.iter().enumerate().map(batched).collect();

@@ -11,8 +11,9 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
-use super::{Numbers, Slot, Source, Target};
+use super::{Numbers, Source, Target};
 use crate::array::{Array, DType};
+use crate::data::Slot;
 use crate::error::Result;
 
 fn fixture(name: &str) -> PathBuf {
