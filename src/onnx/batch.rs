@@ -229,6 +229,13 @@ impl Model {
         let Some(shapes) = axes().map(without_batch).collect::<Option<Vec<_>>>() else {
             return self.trace(g, inputs);
         };
+        // In a per-example closure, the batch of one stands for a row of a larger batch.
+        if size == 1
+            && g.context().example.is_some()
+            && let Ok(baked) = self.baked_batch(g.variables(), &shapes)
+        {
+            self.survey(g.variables(), &shapes, baked, &HashMap::new())?.verdict()?;
+        }
         let fits = match self.batching.fixed {
             Some(fixed) => fixed == size,
             // One example would broadcast against a baked batch.
@@ -290,6 +297,9 @@ impl Model {
             outputs.truncate(1);
         }
         let survey = self.survey(g.variables(), &shapes, baked, &HashMap::new())?;
+        if wanted == Wanted::Rows {
+            survey.verdict()?;
+        }
 
         let no_rows = |position: usize, cause: &str| {
             let name = &self.document.graph.outputs[position].name;

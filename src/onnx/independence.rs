@@ -40,6 +40,22 @@ pub struct Survey {
     pub would_mix_in: Option<String>,
 }
 
+impl Survey {
+    /// Fails if the examples are known to interact in the first output.
+    pub fn verdict(&self) -> Result<()> {
+        if let Some(node) = &self.would_mix_in {
+            tracing::warn!(
+                "the file is fixed to one example, and those of a larger batch would mix in \
+                 {node}; the results are those of batches of one"
+            );
+        }
+        match &self.layouts[0] {
+            Layout::Interacting(error) if self.guessed.is_empty() => Err(error.clone()),
+            _ => Ok(()),
+        }
+    }
+}
+
 impl Model {
     /// Refuses a model whose first output, for one example, depends on the other examples.
     ///
@@ -50,17 +66,8 @@ impl Model {
         let (baked, mut observed) = (self.baked_batch(store.variables(), shapes)?, HashMap::new());
         loop {
             let survey = self.survey(store.variables(), shapes, baked, &observed)?;
-            if let Some(node) = &survey.would_mix_in {
-                tracing::warn!(
-                    "the file is fixed to one example, and those of a larger batch would mix in \
-                     {node}; the gradients are those of batches of one"
-                );
-            }
             if survey.guessed.is_empty() {
-                return match &survey.layouts[0] {
-                    Layout::Interacting(error) => Err(error.clone()),
-                    _ => Ok(()),
-                };
+                return survey.verdict();
             }
             let size = baked.unwrap_or(PROBE_BATCH);
             let values = self.observe(store, shapes, size, &survey.guessed)?;

@@ -3,18 +3,18 @@
 //! [`File`] parses and describes a model. [`Model`] puts its parameters in a [`Store`](crate::Store),
 //! and is then a layer like any other: it trains, and gives per-example gradients.
 //!
-//! ```
+//! ```no_run
 //! use pergrad::{Array, DType, Device, Program, Store, onnx::Model};
 //!
 //! let mut store = Store::new(Device::Cpu)?;
-//! let model = Model::load(&mut store, "tests/fixtures/onnx/cases/mlp/model.onnx")?;
+//! let model = Model::load(&mut store, "model.onnx")?;
 //! let mut score = Program::new(|g, [x, y]| {
 //!     let loss = |[x, y]: [_; 2]| model.forward(&[x])[0].cross_entropy(y).sum();
 //!     [g.per_example(model.parameters(), [x, y], loss).norms()]
 //! });
 //! let (x, y) = (Array::zeros(DType::F32, &[3, 12])?, Array::from([0i64, 1, 2]));
 //! let [norms] = score.run(&mut store, (&x, &y))?;
-//! assert_eq!(norms.shape(), [3]);
+//! println!("{norms}");
 //! # Ok::<(), pergrad::Error>(())
 //! ```
 

@@ -94,6 +94,8 @@ impl Model {
     /// The model's outputs for its inputs, both in the file's order and layout.
     ///
     /// Any batch size will do, even where the file fixes one, as long as its examples do not interact.
+    /// In a per-example closure, a model whose examples interact in its first output is refused.
+    ///
     /// Inputs are cast from any float type to the model's, and likewise among integers and booleans.
     /// With no inputs there is no graph to build in, and so there are no outputs.
     #[track_caller]

@@ -5,7 +5,7 @@ use pergrad::onnx::{File, Model};
 use pergrad::optim::{Adam, Optimizer};
 use pergrad::{Device, ErrorKind, Program, Result, Store};
 
-use crate::common::{assert_fails, fixture};
+use crate::common::{assert_fails, difference, fixture};
 
 fn open(name: &str) -> Result<File> {
     File::open(fixture("onnx").join(name).join("model.onnx"))
@@ -93,5 +93,49 @@ fn a_model_exported_for_one_example_trains_on_batches() -> Result<()> {
 
     let again = Model::load(&mut store, folder.join("model.onnx"));
     assert_fails(again, ErrorKind::InvalidArgument, &["`features.0.weight`", "a store of its own"]);
+    Ok(())
+}
+
+/// On its batch of one, such a model would give the gradients of another function, and no sign of it.
+#[test]
+fn examples_that_interact_are_refused_in_a_per_example_closure() -> Result<()> {
+    for case in ["refuse_batch_mean", "refuse_batchnorm_training"] {
+        let folder = fixture("onnx/cases").join(case);
+        let x = &load_safetensors(folder.join("data.safetensors"))?["x"];
+        let mut store = Store::new(Device::Cpu)?;
+        let model = Model::load(&mut store, folder.join("model.onnx"))?;
+        let mut each = Program::new(|g, [x]| {
+            [g.per_example(model.parameters(), [x], |[x]| model.forward(&[x])[0].sum()).norms()]
+        });
+        assert_fails(each.run(&mut store, x), ErrorKind::ExamplesInteract, &["they first mix"]);
+
+        // Rows may interact within one example, which is here the whole batch.
+        let mut whole = Program::new(|g, [x]| {
+            let loss = |x| model.forward(&[x])[0].square().sum();
+            let one = g.per_example(model.parameters(), [x.unsqueeze(0)], |[x]| loss(x.squeeze(0)));
+            let squares = loss(x).grad(model.parameters()).into_iter().map(|it| it.square().sum());
+            [one.norms().sum(), squares.reduce(|a, b| a + b).unwrap().sqrt()]
+        });
+        let [actual, expected] = whole.run(&mut store, x)?;
+        assert_eq!(difference(&actual, &expected, 1e-4), None, "{case}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_per_example_closure_gives_pytorchs_norms_whatever_the_files_batch() -> Result<()> {
+    for (case, input) in [("mlp", "x"), ("conv1d_fixed_batch", "signal")] {
+        let folder = fixture("onnx/cases").join(case);
+        let data = load_safetensors(folder.join("data.safetensors"))?;
+        let mut store = Store::new(Device::Cpu)?;
+        let model = Model::load(&mut store, folder.join("model.onnx"))?;
+        let mut score = Program::new(|g, [x, y]| {
+            let loss = |[x, y]: [_; 2]| model.forward(&[x])[0].cross_entropy(y).sum();
+            [g.per_example(model.parameters(), [x, y], loss).norms()]
+        });
+        let [norms] = score.run(&mut store, (&data[input], &data["target"]))?;
+        let expected = &load_safetensors(folder.join("expected.safetensors"))?["norm"];
+        assert_eq!(difference(&norms, expected, 1e-4), None, "{case}");
+    }
     Ok(())
 }
