@@ -74,17 +74,16 @@ impl Budget {
     }
 }
 
-/// An ONNX file is in memory whole until its weights have been copied out, one at a time.
+/// An ONNX file is in memory whole while it is parsed. Its weights then pass through one at a time.
 pub(super) fn warn_if_loading_exceeds_memory(job: &Job, file: &onnx::File, device: Device) {
     let bytes = |it: &onnx::Initializer| it.shape.iter().product::<usize>() * size_of::<f32>();
     let weights = file.initializers().iter().map(bytes);
     let (all, largest) = (weights.clone().sum::<usize>(), weights.max().unwrap_or(0));
     let file_bytes = job.model.metadata().map_or(0, |metadata| metadata.len() as usize);
-    let peak = file_bytes + all + largest;
+    let peak = file_bytes.max(all + largest);
     if device == Device::Cpu && job.memory.is_some_and(|limit| peak > limit) {
-        let advice = if file.paths().len() == 1 { "; external data would take less" } else { "" };
         tracing::warn!(
-            "loading the model takes {} for a moment, more than --memory allows{advice}",
+            "loading the model takes {} for a moment, more than --memory allows",
             Bytes(peak)
         );
     }

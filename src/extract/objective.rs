@@ -26,7 +26,6 @@ pub(crate) struct Objective {
 }
 
 enum Model {
-    /// Without its file, which may hold a second copy of every weight.
     Onnx(Box<onnx::Model>),
     Pretrained(pretrained::Model, Box<pretrained::Checkpoint>),
 }

@@ -3,20 +3,23 @@
 use std::collections::{BTreeMap, HashSet};
 use std::fmt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::document::{Document, Uses};
 use super::element::ElementType;
+use super::own_file::OwnFile;
 use super::parameters::{Initializer, Marks, classify};
 use super::stored::{Folder, checked_shape, size_of_file};
 use super::unsupported::Unsupported;
 use super::{limits, proto, warnings};
-use crate::array::{DType, unreadable};
+use crate::array::DType;
 use crate::error::{Bytes, Error, ErrorKind, Result, ensure, error};
 
-/// An ONNX file that has been parsed and checked. It needs no device, and reads no external weights.
+/// An ONNX file that has been parsed and checked. It needs no device, and leaves the weights on disk.
 #[derive(Clone)]
 pub struct File {
     pub(super) document: Document,
+    pub(super) own: Arc<OwnFile>,
     pub(super) folder: Folder,
     paths: Vec<PathBuf>,
     producer: String,
@@ -60,8 +63,8 @@ impl File {
             return Err(error!(Format, "`{path}` is above the {most} that an ONNX file can hold")
                 .help("export with `external_data=True`, and name the `.onnx` file"));
         }
-        let bytes = bytes::Bytes::from(std::fs::read(path).map_err(|it| unreadable(path, it))?);
-        Self::parse(path, bytes.clone()).map_err(|cause| {
+        let (own, bytes) = OwnFile::open(path)?;
+        Self::parse(path, own, &bytes).map_err(|cause| {
             let kind =
                 if cause.kind() == ErrorKind::Io { ErrorKind::Io } else { ErrorKind::Format };
             let path = path.display();
@@ -70,9 +73,9 @@ impl File {
         })
     }
 
-    fn parse(path: &Path, bytes: bytes::Bytes) -> Result<Self> {
+    fn parse(path: &Path, mut own: OwnFile, bytes: &bytes::Bytes) -> Result<Self> {
         ensure!(!bytes.is_empty(), Format, "it is empty");
-        let model = proto::Model::parse(bytes)?;
+        let model = proto::Model::parse(bytes.clone())?;
         let producer = format!("{} {}", model.producer_name, model.producer_version);
         let (mut document, folder) = (Document::new(model)?, Folder::of(path)?);
         let mut unsupported = Unsupported::default();
@@ -101,15 +104,18 @@ impl File {
             uses: &uses,
             initializers: &initializers,
         };
+        let warnings = evidence.warnings();
+        own.release(&mut document, bytes)?;
         Ok(Self {
             paths: [path.to_owned()].into_iter().chain(external).collect(),
             producer: producer.trim().to_owned(),
             inputs,
             outputs,
             unsupported: unsupported.rows(),
-            warnings: evidence.warnings(),
+            warnings,
             initializers,
             document,
+            own: Arc::new(own),
             folder,
         })
     }

@@ -32,6 +32,7 @@ mod node;
 mod one_row;
 mod ops;
 mod origin;
+mod own_file;
 mod owners;
 mod parameters;
 mod pooled;

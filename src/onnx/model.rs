@@ -62,22 +62,20 @@ impl Model {
         let precision = Precision::for_parameters(dtype);
         let (mut initializers, mut parameters) = (Vec::new(), Vec::new());
         let stored = std::mem::take(&mut document.graph.initializers);
-        for (tensor, initializer) in stored.iter().zip(file.initializers()) {
-            let value = file.folder.read(tensor)?;
+        for (tensor, initializer) in stored.into_iter().zip(file.initializers()) {
+            let value = file.folder.read(&file.own.restored(tensor)?)?;
             let source = if initializer.is_parameter() {
                 let value = if value.dtype() == dtype { value } else { value.cast(dtype) };
-                let variable = store.variable(&tensor.name, value)?;
+                let variable = store.variable(&initializer.name, value)?;
                 parameters.push(variable);
                 Source::Parameter(variable, precision.of(initializer.element.dtype()?))
             } else {
                 Source::Constant(Arc::new(precision.convert(value)))
             };
-            initializers.push((tensor.name.clone(), source));
+            initializers.push((initializer.name.clone(), source));
         }
-        // A slice of the file's bytes would keep all of them in memory.
         document.for_each_tensor(&mut |tensor| {
             *tensor = file.folder.inlined(tensor)?;
-            tensor.raw = tensor.raw.to_vec().into();
             Ok(())
         })?;
         let (document, inputs) = (Arc::new(document), file.inputs().to_vec());

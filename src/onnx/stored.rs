@@ -4,6 +4,7 @@ use std::fs;
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Component, Path, PathBuf};
 
+use bytes::Bytes;
 use half::{bf16, f16};
 
 use super::element::{ElementType, widen_integers};
@@ -130,14 +131,9 @@ impl Folder {
             return Ok(tensor.clone());
         }
         let Span { path, offset, len } = self.locate(tensor)?;
-        let mut raw = bytemuck::try_zeroed_vec(len)
-            .map_err(|()| error!(OutOfMemory, "the host has no room for `{}`", tensor.name))?;
-        let read = fs::File::open(&path).and_then(|mut file| {
-            file.seek(SeekFrom::Start(offset))?;
-            file.read_exact(&mut raw)
-        });
-        read.map_err(|cause| unreadable(&path, cause))?;
-        Ok(proto::Tensor { raw: raw.into(), is_external: false, ..tensor.clone() })
+        let file = fs::File::open(&path).map_err(|cause| unreadable(&path, cause))?;
+        let raw = read_span(&file, &path, offset, len)?;
+        Ok(proto::Tensor { raw, is_external: false, ..tensor.clone() })
     }
 
     pub fn read(&self, tensor: &proto::Tensor) -> Result<Array> {
@@ -197,6 +193,19 @@ impl Folder {
         let mut roots = [&self.path].into_iter().chain(&self.blobs);
         if roots.any(|root| real.starts_with(root)) { Ok(real) } else { Err(outside()) }
     }
+}
+
+pub fn read_span(mut file: &fs::File, path: &Path, offset: u64, len: usize) -> Result<Bytes> {
+    let mut raw = bytemuck::try_zeroed_vec(len).map_err(|()| {
+        error!(
+            OutOfMemory,
+            "the host has no room for a tensor of {len} bytes in {}",
+            path.display()
+        )
+    })?;
+    let read = file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(&mut raw));
+    read.map_err(|cause| unreadable(path, cause))?;
+    Ok(raw.into())
 }
 
 /// Refuses all but plain files, as opening a pipe could wait for ever.

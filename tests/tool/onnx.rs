@@ -6,6 +6,7 @@ use pergrad::optim::{Adam, Optimizer};
 use pergrad::{Device, ErrorKind, Program, Result, Store};
 
 use crate::common::{assert_fails, difference, fixture};
+use crate::scratch::Scratch;
 
 fn open(name: &str) -> Result<File> {
     File::open(fixture("onnx").join(name).join("model.onnx"))
@@ -137,5 +138,26 @@ fn a_per_example_closure_gives_pytorchs_norms_whatever_the_files_batch() -> Resu
         let expected = &load_safetensors(folder.join("expected.safetensors"))?["norm"];
         assert_eq!(difference(&norms, expected, 1e-4), None, "{case}");
     }
+    Ok(())
+}
+
+#[test]
+fn weights_come_from_the_file_as_it_was_opened() -> Result<()> {
+    let scratch = Scratch::with_case("conv1d_fixed_batch");
+    let (path, bytes) = (scratch.path("model.onnx"), scratch.bytes("model.onnx"));
+    let first_weight = |file: &File| {
+        let mut store = Store::new(Device::Cpu)?;
+        let model = Model::new(&mut store, file)?;
+        store.get(model.parameters()[0])
+    };
+    let file = File::open(&path)?;
+    let expected = first_weight(&file)?;
+    std::fs::remove_file(&path).unwrap();
+    std::fs::write(&path, &bytes).unwrap();
+    assert_eq!(first_weight(&file)?, expected);
+
+    let file = File::open(&path)?;
+    std::fs::write(&path, vec![0; bytes.len() + 1]).unwrap();
+    assert_fails(first_weight(&file), ErrorKind::Io, &["has changed since it was opened"]);
     Ok(())
 }
