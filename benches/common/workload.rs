@@ -130,7 +130,7 @@ impl Normed {
         taps: usize,
         stride: usize,
     ) -> Result<Self> {
-        let options = Conv::with_kernel([taps; 2]).stride(stride).padding(taps / 2).without_bias();
+        let options = Conv::with_kernel([taps; 2]).stride(stride).padding(taps / 2).bias(false);
         Ok(Self(options.build(store, conv, from, to)?, BatchNorm::new(store, norm, to)?))
     }
 

@@ -167,9 +167,9 @@ impl<'g> Backward<'g> {
         self
     }
 
-    /// Gives zeros, not an error, for a source that no output depends on.
-    pub fn zeros_if_unconnected(self) -> Self {
-        Self { zeros_if_unconnected: true, ..self }
+    /// Whether a source that no output depends on gets zeros. By default it is an error.
+    pub fn zeros_if_unconnected(self, zeros_if_unconnected: bool) -> Self {
+        Self { zeros_if_unconnected, ..self }
     }
 
     /// Builds the gradients. Each has the type and shape of its source.
@@ -202,7 +202,7 @@ impl<'g> Backward<'g> {
             gradient.or(self.zeros_if_unconnected.then_some(zeros)).ok_or_else(|| {
                 error!(Unconnected, "no gradient reaches {}", source.name(graph)).help(
                     "it is unused, or used only through `stop_gradient`, a comparison, an integer \
-                     or an assign;\n      if that is intended, ask for `zeros_if_unconnected()`",
+                     or an assign;\n      if that is intended, ask for `zeros_if_unconnected(true)`",
                 )
             })
         };

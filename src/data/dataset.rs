@@ -1,5 +1,7 @@
 //! Examples, and batches of them.
 
+use std::slice::Chunks;
+
 use crate::array::{Array, TensorType};
 use crate::error::{Result, ensure};
 use crate::primitive::Stream;
@@ -62,7 +64,7 @@ impl<const N: usize> Dataset<N> {
     /// Every example once, in order, in batches of `size`. The last batch may be short.
     pub fn batches(&self, size: usize) -> Result<Batches<'_, N>> {
         ensure!(size > 0, InvalidArgument, "the batch size must be at least 1");
-        Ok(Batches { dataset: self, order: (0..self.len()).collect(), size, next: 0 })
+        Ok(Batches { dataset: self, order: (0..self.len()).collect(), size, drop_last: false, next: 0 })
     }
 
     fn rows(&self, examples: &[usize]) -> [Array; N] {
@@ -83,22 +85,24 @@ pub struct Batches<'a, const N: usize> {
     dataset: &'a Dataset<N>,
     order: Vec<usize>,
     size: usize,
+    drop_last: bool,
     next: usize,
 }
 
 impl<const N: usize> Batches<'_, N> {
     /// Visits the examples in a random order that depends only on `seed`. Use a new one each epoch.
-    pub fn shuffled(mut self, seed: u64) -> Self {
-        let len = self.order.len();
-        self.order = Stream::new(seed).permutation(self.dataset.len());
-        self.order.truncate(len);
-        self
+    pub fn shuffled(self, seed: u64) -> Self {
+        Self { order: Stream::new(seed).permutation(self.dataset.len()), ..self }
     }
 
-    /// Leaves out a short last batch.
-    pub fn without_remainder(mut self) -> Self {
-        self.order.truncate(self.order.len() / self.size * self.size);
-        self
+    /// Whether a short last batch is left out. By default it is not.
+    pub fn drop_last(self, drop_last: bool) -> Self {
+        Self { drop_last, ..self }
+    }
+
+    fn batches(&self) -> Chunks<'_, usize> {
+        let dropped = if self.drop_last { self.order.len() % self.size } else { 0 };
+        self.order[..self.order.len() - dropped].chunks(self.size)
     }
 }
 
@@ -113,11 +117,11 @@ impl<const N: usize> Iterator for Batches<'_, N> {
     fn nth(&mut self, skipped: usize) -> Option<Self::Item> {
         let position = self.next.saturating_add(skipped);
         self.next = position.saturating_add(1);
-        self.order.chunks(self.size).nth(position).map(|examples| self.dataset.rows(examples))
+        self.batches().nth(position).map(|examples| self.dataset.rows(examples))
     }
 
     fn size_hint(&self) -> (usize, Option<usize>) {
-        let left = self.order.len().div_ceil(self.size).saturating_sub(self.next);
+        let left = self.batches().len().saturating_sub(self.next);
         (left, Some(left))
     }
 }

@@ -138,7 +138,7 @@ impl<'a> Reference<'a> {
             Program::dynamic(|_, example: &[Tensor<'_>]| vec![objective.example_loss(example)]);
         let backward = Program::dynamic(|_, example| {
             let loss = objective.example_loss(example);
-            [Backward::of(loss).zeros_if_unconnected().grad(&objective.parameters), vec![loss]]
+            [Backward::of(loss).zeros_if_unconnected(true).grad(&objective.parameters), vec![loss]]
                 .concat()
         });
         Self { objective, store, examples, loss, backward }

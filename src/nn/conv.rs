@@ -16,6 +16,7 @@ use crate::runtime::Store;
 /// # Ok::<(), pergrad::Error>(())
 /// ```
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Conv {
     /// `[outputs, inputs / groups, taps..]`, or `[inputs, outputs / groups, taps..]` if transposed.
     pub weight: Variable,
@@ -82,14 +83,14 @@ impl ConvOptions {
         Self { sliding: self.sliding.output_padding(output_padding), ..self }
     }
 
-    /// Leaves out the bias.
-    pub fn without_bias(self) -> Self {
-        Self { bias: false, ..self }
+    /// Whether it has a bias. By default it does.
+    pub fn bias(self, bias: bool) -> Self {
+        Self { bias, ..self }
     }
 
-    /// Makes it a transposed convolution.
-    pub fn transposed(self) -> Self {
-        Self { transposed: true, ..self }
+    /// Whether it is a transposed convolution. By default it is not.
+    pub fn transposed(self, transposed: bool) -> Self {
+        Self { transposed, ..self }
     }
 
     /// Adds `{name}.weight` and `{name}.bias`, for these numbers of channels.

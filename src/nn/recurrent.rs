@@ -12,7 +12,7 @@ use crate::runtime::Store;
 /// ```
 /// # use pergrad::{Device, Program, Store, nn::Lstm};
 /// # let mut store = Store::new(Device::Cpu)?;
-/// let lstm = Lstm::with_layers(2).bidirectional().build(&mut store, "lstm", 3, 8)?;
+/// let lstm = Lstm::with_layers(2).bidirectional(true).build(&mut store, "lstm", 3, 8)?;
 /// let mut program = Program::new(|_, [x]| {
 ///     let (outputs, [hidden, _cell]) = lstm.forward(x, None);
 ///     [outputs, hidden]
@@ -141,14 +141,14 @@ impl<Layer> RecurrentOptions<Layer> {
         Self { layers, directions: 1, bias: true, layer: PhantomData }
     }
 
-    /// Also runs each layer backwards in time, with variables whose names end in `_reverse`.
-    pub fn bidirectional(self) -> Self {
-        Self { directions: 2, ..self }
+    /// Whether each layer also runs backwards in time, with variables whose names end in `_reverse`.
+    pub fn bidirectional(self, bidirectional: bool) -> Self {
+        Self { directions: 1 + usize::from(bidirectional), ..self }
     }
 
-    /// Leaves out the biases.
-    pub fn without_bias(self) -> Self {
-        Self { bias: false, ..self }
+    /// Whether it has biases.
+    pub fn bias(self, bias: bool) -> Self {
+        Self { bias, ..self }
     }
 
     fn stack(

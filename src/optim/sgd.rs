@@ -21,12 +21,12 @@ impl Sgd {
 
     /// Steps along `velocity = momentum * velocity + gradient`.
     pub fn momentum(self, momentum: f64) -> Self {
-        Self { momentum, nesterov: false, ..self }
+        Self { momentum, ..self }
     }
 
-    /// Steps along `gradient + momentum * velocity`, with the same velocity.
-    pub fn nesterov(self, momentum: f64) -> Self {
-        Self { momentum, nesterov: true, ..self }
+    /// Whether it steps along `gradient + momentum * velocity` instead. That needs a momentum.
+    pub fn nesterov(self, nesterov: bool) -> Self {
+        Self { nesterov, ..self }
     }
 
     /// Adds this multiple of the parameter to its gradient.
@@ -58,6 +58,8 @@ impl Rule for Sgd {
             InvalidArgument,
             "momentum and weight decay must be at least 0, got {self:?}"
         );
+        let idle = self.nesterov && self.momentum == 0.0;
+        ensure!(!idle, InvalidArgument, "`nesterov` needs a `momentum` above 0");
         Ok(())
     }
 }

@@ -37,14 +37,14 @@ impl<'a> WeightOptions<'a> {
         Self::default()
     }
 
-    /// Leaves a weight that the file lacks as it is.
-    pub fn allow_missing(self) -> Self {
-        Self { allow_missing: true, ..self }
+    /// Whether a weight that the file lacks is left as it is.
+    pub fn allow_missing(self, allow_missing: bool) -> Self {
+        Self { allow_missing, ..self }
     }
 
-    /// Skips an array that the store has no weight for.
-    pub fn allow_surplus(self) -> Self {
-        Self { allow_surplus: true, ..self }
+    /// Whether an array that the store has no weight for is skipped.
+    pub fn allow_surplus(self, allow_surplus: bool) -> Self {
+        Self { allow_surplus, ..self }
     }
 
     /// Maps each name in the file to the store's name for it.

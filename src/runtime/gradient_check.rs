@@ -74,7 +74,7 @@ pub fn check_gradients(
             Subject::Variable(variable) => GradientSource::Variable(variable),
         };
         let sources: Vec<_> = subjects.iter().map(source).collect();
-        Backward::of(weighted(function(g, x))).zeros_if_unconnected().grad(sources)
+        Backward::of(weighted(function(g, x))).zeros_if_unconnected(true).grad(sources)
     });
     let mut value = Program::dynamic(|g, x| {
         let terms = weighted(function(g, x));

@@ -103,7 +103,7 @@ fn b44_an_unused_tensor_is_unconnected(on: Target) -> Result<()> {
     let result = at(on, 1f32, |_, x| [x.square().grad(x.exp())]);
     assert_fails(result, ErrorKind::Unconnected, &["(exp)", "zeros_if_unconnected"]);
     let zeros =
-        at(on, 1f32, |_, x| [Backward::of(x.square()).zeros_if_unconnected().grad(x.exp())])?;
+        at(on, 1f32, |_, x| [Backward::of(x.square()).zeros_if_unconnected(true).grad(x.exp())])?;
     assert_scalars(zeros, [0.0]);
     Ok(())
 }

@@ -203,7 +203,7 @@ fn weights_are_the_model_without_the_state_of_its_training() -> Result<()> {
 
     assert_eq!(fresh.store.load_weights(&path, WeightOptions::new())?.len(), 8);
     assert_eq!(fresh.values()?, expected);
-    fresh.store.load_weights(trained.save("checkpoint")?, WeightOptions::new().allow_surplus())?;
+    fresh.store.load_weights(trained.save("checkpoint")?, WeightOptions::new().allow_surplus(true))?;
     assert_eq!(fresh.values()?, expected);
     Ok(())
 }
@@ -219,11 +219,11 @@ fn weights_are_cast_between_floats_and_matched_strictly_unless_asked() -> Result
     };
     let (pair, one) = (&Array::from([1.5f32, -2.0]), &Array::from(1.0f32));
     let (strict, lenient) =
-        (WeightOptions::new, || WeightOptions::new().allow_missing().allow_surplus());
+        (WeightOptions::new, || WeightOptions::new().allow_missing(true).allow_surplus(true));
     let format = ErrorKind::Format;
-    assert_fails(load(&[("b", one)], strict().allow_surplus()), format, &["`a`", "allow_missing"]);
+    assert_fails(load(&[("b", one)], strict().allow_surplus(true)), format, &["`a`", "allow_missing"]);
     let surplus = [("b", one), ("c", one)];
-    assert_fails(load(&surplus, strict().allow_missing()), format, &["`c`", "allow_surplus"]);
+    assert_fails(load(&surplus, strict().allow_missing(true)), format, &["`c`", "allow_surplus"]);
     assert_fails(load(&[("model.b", one)], lenient()), format, &["`b`", "`model.b`", "rename"]);
     assert_fails(load(&[("b", one), ("a", one)], lenient()), format, &["`a` is f32[2]"]);
     assert_fails(load(&[("b", &1i64.into())], lenient()), format, &["`b` is f32[]", "i64[]"]);

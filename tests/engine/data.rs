@@ -26,9 +26,9 @@ fn labels(batches: impl Iterator<Item = [Array; 2]>) -> Vec<Vec<u8>> {
 fn the_last_batch_is_short_or_left_out() -> Result<()> {
     let data = counting(5)?;
     assert_eq!(labels(data.batches(2)?), [vec![0, 1], vec![2, 3], vec![4]]);
-    assert_eq!(labels(data.batches(2)?.without_remainder()), [[0, 1], [2, 3]]);
+    assert_eq!(labels(data.batches(2)?.drop_last(true)), [[0, 1], [2, 3]]);
     assert_eq!(labels(data.batches(usize::MAX)?), [[0, 1, 2, 3, 4]]);
-    assert_eq!(data.batches(6)?.without_remainder().count(), 0);
+    assert_eq!(data.batches(6)?.drop_last(true).count(), 0);
     assert_eq!(counting(0)?.batches(2)?.shuffled(1).count(), 0);
     Ok(())
 }
@@ -44,8 +44,8 @@ fn a_shuffle_visits_each_example_once_in_an_order_set_by_its_seed() -> Result<()
     assert!(order(1)? != order(2)? && order(1)? != sorted);
 
     // The examples that are left out change with the seed, in whichever order the two are asked for.
-    assert_eq!(labels(data.batches(8)?.without_remainder().shuffled(1)).concat(), order(1)?[..48]);
-    assert_eq!(labels(data.batches(8)?.shuffled(1).without_remainder()).concat(), order(1)?[..48]);
+    assert_eq!(labels(data.batches(8)?.drop_last(true).shuffled(1)).concat(), order(1)?[..48]);
+    assert_eq!(labels(data.batches(8)?.shuffled(1).drop_last(true)).concat(), order(1)?[..48]);
     Ok(())
 }
 

@@ -38,7 +38,7 @@ const MODELS: &[Model] = &[
     |_, x, w| x.attention(w, w, AttentionMask::causal().allow(x.sum().gt(0.0))),
     |_, x, w| (x * w).eigh()[0],
     |g, x, w| g.cond(x.sum().gt(0.0), || x.matmul(w.t()), || w.matmul(x.t()).exp()),
-    |_, x, w| Backward::of(x.matmul(w.t()).tanh()).zeros_if_unconnected().grad(x),
+    |_, x, w| Backward::of(x.matmul(w.t()).tanh()).zeros_if_unconnected(true).grad(x),
 ];
 
 const SHAPES: &[&[usize]] = &[
@@ -70,7 +70,8 @@ fn compare(model: Model, shape: &[usize], batch: usize) -> Result<()> {
     let mut program = Program::dynamic(|g, x| {
         let loss = |one| model(g, Tensor::squeeze(one, 0), g.read(w)).sin().sum();
         let len = shape.iter().product();
-        let gradient = |e| Backward::of(loss(x[0].slice(0, e..=e))).zeros_if_unconnected().grad(w);
+        let gradient =
+            |e| Backward::of(loss(x[0].slice(0, e..=e))).zeros_if_unconnected(true).grad(w);
         let rows = (0..batch).map(|e| gradient(e).reshape([1, len]));
         let all = g.concat(rows.chain([g.zeros(DType::F64, [0, len])]), 0);
         let each =

@@ -33,10 +33,10 @@ macro_rules! cases {
 
 /// Each has a twin in `tests/fixtures/layers.py`.
 fn load_layers(store: &mut Store) -> Result<Vec<(&'static str, Forward)>> {
-    let conv1d = Conv::with_kernel([3]).stride(2).padding(1).without_bias();
+    let conv1d = Conv::with_kernel([3]).stride(2).padding(1).bias(false);
     let conv2d = Conv::with_kernel([3, 2]).stride([1, 2]).padding([1, 2]).dilation([2, 3]);
-    let transposed = Conv::with_kernel([3, 3]).transposed().stride(2).padding(1).output_padding(1);
-    let deep_gru = Gru::with_layers(2).bidirectional();
+    let transposed = Conv::with_kernel([3, 3]).transposed(true).stride(2).padding(1).output_padding(1);
+    let deep_gru = Gru::with_layers(2).bidirectional(true);
     let mut hasty = BatchNorm::new(store, "batch_norm_1d", 4)?;
     hasty.momentum = 0.25;
     let mut cases = cases! {
@@ -68,9 +68,9 @@ fn load_layers(store: &mut Store) -> Result<Vec<(&'static str, Forward)>> {
             => |layer, x| layer.forward(x[0], x[1], x[1], AttentionMask::none());
         "encoder" = encoder(store)? => |layer, x| layer(x);
         "lstm" = Lstm::new(store, "lstm", 2, 3)? => |layer, x| joined(layer.forward(x[0], None));
-        "deep_lstm" = Lstm::with_layers(2).bidirectional().build(store, "deep_lstm", 2, 3)?
+        "deep_lstm" = Lstm::with_layers(2).bidirectional(true).build(store, "deep_lstm", 2, 3)?
             => |layer, x| joined(layer.forward(x[0], Some([1, 2].map(|i| x[i].transpose(0, 1)))));
-        "gru" = Gru::with_layers(1).without_bias().build(store, "gru", 2, 3)? => |layer, x| {
+        "gru" = Gru::with_layers(1).bias(false).build(store, "gru", 2, 3)? => |layer, x| {
             let (y, last) = layer.forward(x[0], None);
             joined((y, [last]))
         };
@@ -84,7 +84,7 @@ fn load_layers(store: &mut Store) -> Result<Vec<(&'static str, Forward)>> {
 
     let lora = Lora::new(store, "lora", base, 2, 3.0)?;
     let adapter =
-        WeightOptions::new().allow_missing().rename(|name| name.replace("base_model.model.", ""));
+        WeightOptions::new().allow_missing(true).rename(|name| name.replace("base_model.model.", ""));
     let loaded = store.load_weights(fixture("layers_adapter.safetensors"), adapter)?;
     assert_eq!(loaded, [lora.a.weight, lora.b.weight]);
     cases.push(("lora", boxed(move |x| lora.forward(x[0]))));
@@ -250,7 +250,7 @@ fn initial_values_are_spread_as_pytorchs_are() -> Result<()> {
     Linear::new(store, "linear", 100, 400)?;
     Embedding::new(store, "embedding", 50, 20)?;
     Conv::with_kernel([3, 3]).groups(2).build(store, "conv", 8, 400)?;
-    Conv::with_kernel([3, 3]).groups(2).transposed().build(store, "transposed", 8, 400)?;
+    Conv::with_kernel([3, 3]).groups(2).transposed(true).build(store, "transposed", 8, 400)?;
     LayerNorm::new(store, "layer_norm", 4)?;
     RmsNorm::new(store, "rms_norm", 4)?;
     GroupNorm::new(store, "group_norm", 2, 4)?;

@@ -19,7 +19,7 @@ fn cases(weight: Variable, mask: Variable) -> Vec<Case> {
     vec![
         ("sgd", Optimizer::with(sgd, 0.2), &[]),
         ("momentum", Optimizer::with(sgd.momentum(0.9), 0.2), &[]),
-        ("nesterov", Optimizer::with(sgd.nesterov(0.8).weight_decay(0.1), 0.2), &[]),
+        ("nesterov", Optimizer::with(sgd.momentum(0.8).nesterov(true).weight_decay(0.1), 0.2), &[]),
         ("adam", Optimizer::with(adam, 0.1), &[]),
         (
             "adam_l2",
@@ -218,6 +218,7 @@ fn senseless_settings_are_errors() -> Result<()> {
         (Optimizer::with(Sgd::new(), -0.1), "learning rate"),
         (Optimizer::with(Sgd::new(), Schedule::cosine(f64::NAN, 0.0, 1)), "learning rate"),
         (Optimizer::with(Sgd::new().momentum(-1.0), 0.1), "momentum"),
+        (Optimizer::with(Sgd::new().nesterov(true), 0.1), "needs a `momentum`"),
         (Optimizer::with(Adam::new().betas(0.9, 1.0), 0.1), "betas"),
         (sgd().clip_norm(0.0), "clipping bound"),
         (sgd().accumulate(0), "accumulate"),

@@ -162,7 +162,7 @@ impl Recipe {
         let [last, middle] = self.outputs().map(|i| v[i]);
         let gradients = Backward::seeded(last, last)
             .and_seeded(middle, middle)
-            .zeros_if_unconnected()
+            .zeros_if_unconnected(true)
             .grad(inputs);
         [vec![last, middle], gradients].concat()
     }

@@ -39,7 +39,7 @@ fn block(store: &mut Store, name: &str, kind: usize, shared: Linear) -> Result<B
         }
         4..=6 => {
             let options = Conv::with_kernel([3]).dilation(2).padding(2).groups([1, 2, 1][kind - 4]);
-            let options = if kind == 6 { options.transposed() } else { options };
+            let options = options.transposed(kind == 6);
             let conv = options.build(store, name, WIDTH, WIDTH)?;
             Box::new(move |x| conv.forward(conv.forward(x.t()).tanh()).t())
         }
@@ -48,7 +48,8 @@ fn block(store: &mut Store, name: &str, kind: usize, shared: Linear) -> Result<B
             Box::new(move |x| x + lstm.forward(x, None).0)
         }
         8 => {
-            let gru = Gru::with_layers(1).bidirectional().build(store, name, WIDTH, WIDTH / 2)?;
+            let gru =
+                Gru::with_layers(1).bidirectional(true).build(store, name, WIDTH, WIDTH / 2)?;
             Box::new(move |x| gru.forward(x, None).0)
         }
         9 => {
@@ -208,7 +209,7 @@ fn reference(seed: u64) -> Result<(Array2<f64>, Vec<usize>)> {
         let row = |example| {
             let alone = || model.loss(batch.map(|all| all.slice(0, example..=example)));
             let loss = losses.map_or_else(alone, |losses| losses.at(0, example));
-            joined(&Backward::of(loss).zeros_if_unconnected().grad(&model.parameters), 0)
+            joined(&Backward::of(loss).zeros_if_unconnected(true).grad(&model.parameters), 0)
         };
         [g.stack((0..BATCH).map(row), 0)]
     });
