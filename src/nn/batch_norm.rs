@@ -1,10 +1,10 @@
 //! Normalisation by the statistics of a batch.
 
-use super::normalization::scale_and_shift;
+use super::normalization::{EPSILON, scale_and_shift};
 use super::{layer, per_channel};
 use crate::error::{Result, ensure, error};
 use crate::graph::{Effect, Tensor, Variable};
-use crate::ops::Keep;
+use crate::ops::{Keep, check_epsilon};
 use crate::runtime::{Init, Store};
 
 /// Gives each channel mean 0 and variance 1, then a scale and a shift.
@@ -23,10 +23,8 @@ pub struct BatchNorm {
     pub running_var: Variable,
     /// An `i64` scalar.
     pub num_batches_tracked: Variable,
-    /// How far each batch pulls the running statistics towards its own; 0.1 unless changed.
-    pub momentum: f64,
-    /// What is added to the variance; 1e-5 unless changed.
-    pub epsilon: f64,
+    momentum: f64,
+    epsilon: f64,
 }
 
 impl BatchNorm {
@@ -45,8 +43,20 @@ impl BatchNorm {
             running_var: statistic("running_var", 1.0)?,
             num_batches_tracked: store.state(&format!("{name}.num_batches_tracked"), 0i64)?,
             momentum: 0.1,
-            epsilon: 1e-5,
+            epsilon: EPSILON,
         })
+    }
+
+    /// The same layer with this as each batch's share in the running statistics, in place of 0.1.
+    #[must_use]
+    pub fn with_momentum(self, momentum: f64) -> Self {
+        Self { momentum, ..self }
+    }
+
+    /// The same layer with this added to the variance, in place of 1e-5.
+    #[must_use]
+    pub fn with_epsilon(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
     }
 
     /// Normalises `[batch, channels, ..]`: in `training` by the batch's own statistics, and
@@ -59,6 +69,7 @@ impl BatchNorm {
     pub fn forward<'g>(&self, x: Tensor<'g>, training: bool) -> Tensor<'g> {
         layer(self.weight, x, || {
             x.expect_float()?;
+            check_epsilon(self.epsilon)?;
             let wide = x.widen();
             let (weight, bias) = (per_channel(self.weight, wide)?, per_channel(self.bias, wide)?);
             let normalized = if training { self.by_batch(wide)? } else { self.by_history(wide)? };

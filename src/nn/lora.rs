@@ -5,7 +5,7 @@ use crate::error::{Result, ensure, error};
 use crate::graph::{Tensor, Variable};
 use crate::runtime::{Init, Store};
 
-/// A frozen [`Linear`] with a trainable low-rank correction: `base(x) + scale * b(a(x))`.
+/// A frozen [`Linear`] with a trainable low-rank correction: `base(x) + alpha / rank * b(a(x))`.
 ///
 /// ```
 /// # use pergrad::{Device, Store, nn::{Linear, Lora}};
@@ -24,8 +24,7 @@ pub struct Lora {
     pub a: Linear,
     /// From the rank up to the outputs. It starts as zeros, so the layer starts as `base`.
     pub b: Linear,
-    /// `alpha / rank` unless changed.
-    pub scale: f64,
+    scale: f64,
     dropout: f64,
 }
 

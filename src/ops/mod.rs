@@ -28,4 +28,5 @@ pub use elementwise::Operand;
 pub use foreign::{HostError, Kernel};
 pub use loss::IGNORED_LABEL;
 pub use movement::INFER;
+pub(crate) use normalization::check_epsilon;
 pub use sliding::{PerAxis, Sliding};

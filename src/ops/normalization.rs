@@ -1,7 +1,7 @@
 //! Normalisation, without the scale and shift that the layers add.
 
 use super::Keep;
-use crate::error::ensure;
+use crate::error::{Result, ensure};
 use crate::graph::Tensor;
 
 impl Tensor<'_> {
@@ -9,6 +9,7 @@ impl Tensor<'_> {
     #[track_caller]
     pub fn layer_norm(self, epsilon: f64) -> Self {
         self.op("layer_norm", || {
+            check_epsilon(epsilon)?;
             self.in_full_precision(|x| {
                 x.with_derivative(
                     |x| centered(x) * inverse_rms(centered(x), epsilon),
@@ -24,6 +25,7 @@ impl Tensor<'_> {
     #[track_caller]
     pub fn rms_norm(self, epsilon: f64) -> Self {
         self.op("rms_norm", || {
+            check_epsilon(epsilon)?;
             self.in_full_precision(|x| {
                 x.with_derivative(
                     |x| x * inverse_rms(x, epsilon),
@@ -44,6 +46,12 @@ impl Tensor<'_> {
             Ok(grouped.layer_norm(epsilon).reshape(self.shape()))
         })
     }
+}
+
+/// A negative one would give NaN only on the day that a variance is small.
+pub(crate) fn check_epsilon(epsilon: f64) -> Result<()> {
+    ensure!(epsilon >= 0.0, InvalidArgument, "epsilon must be at least 0, got {epsilon}");
+    Ok(())
 }
 
 fn row_mean(x: Tensor<'_>) -> Tensor<'_> {

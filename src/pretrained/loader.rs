@@ -114,7 +114,11 @@ impl<'a> Loader<'a> {
 
     pub fn layer_norm(&mut self, module: &str, width: usize, epsilon: f64) -> Result<LayerNorm> {
         let weight = self.weight(&format!("{module}.weight"), &[width])?;
-        Ok(LayerNorm { weight, bias: self.weight(&format!("{module}.bias"), &[width])?, epsilon })
+        Ok(LayerNorm {
+            weight,
+            bias: Some(self.weight(&format!("{module}.bias"), &[width])?),
+            epsilon,
+        })
     }
 
     pub fn rms_norm(&mut self, module: &str, width: usize, epsilon: f64) -> Result<RmsNorm> {

@@ -35,10 +35,10 @@ macro_rules! cases {
 fn load_layers(store: &mut Store) -> Result<Vec<(&'static str, Forward)>> {
     let conv1d = Conv::with_kernel([3]).stride(2).padding(1).bias(false);
     let conv2d = Conv::with_kernel([3, 2]).stride([1, 2]).padding([1, 2]).dilation([2, 3]);
-    let transposed = Conv::with_kernel([3, 3]).transposed(true).stride(2).padding(1).output_padding(1);
+    let transposed =
+        Conv::with_kernel([3, 3]).transposed(true).stride(2).padding(1).output_padding(1);
     let deep_gru = Gru::with_layers(2).bidirectional(true);
-    let mut hasty = BatchNorm::new(store, "batch_norm_1d", 4)?;
-    hasty.momentum = 0.25;
+    let hasty = BatchNorm::new(store, "batch_norm_1d", 4)?.with_momentum(0.25);
     let mut cases = cases! {
         "linear" = Linear::new(store, "linear", 4, 3)? => |layer, x| layer.forward(x[0]);
         "embedding" = Embedding::new(store, "embedding", 5, 3)? => |layer, x| layer.forward(x[0]);
@@ -83,8 +83,9 @@ fn load_layers(store: &mut Store) -> Result<Vec<(&'static str, Forward)>> {
     store.load_weights(fixture("layers_state.safetensors"), WeightOptions::new())?;
 
     let lora = Lora::new(store, "lora", base, 2, 3.0)?;
-    let adapter =
-        WeightOptions::new().allow_missing(true).rename(|name| name.replace("base_model.model.", ""));
+    let adapter = WeightOptions::new()
+        .allow_missing(true)
+        .rename(|name| name.replace("base_model.model.", ""));
     let loaded = store.load_weights(fixture("layers_adapter.safetensors"), adapter)?;
     assert_eq!(loaded, [lora.a.weight, lora.b.weight]);
     cases.push(("lora", boxed(move |x| lora.forward(x[0]))));
@@ -294,6 +295,28 @@ fn a_padding_row_starts_as_zeros_and_keeps_gradients_factored() -> Result<()> {
         ErrorKind::OutOfRange,
         &["5000"],
     );
+    Ok(())
+}
+
+/// The rows and columns of `x` have mean 0 and variance 9, so an epsilon of 16 divides them by 5.
+#[test]
+fn each_norm_takes_its_epsilon() -> Result<()> {
+    let store = &mut Target::cpu().store()?;
+    let layer = LayerNorm::without_bias(store, "layer", 2)?.with_epsilon(16.0);
+    assert_eq!(store.parameters(), [layer.weight]);
+    let rms = RmsNorm::new(store, "rms", 2)?.with_epsilon(16.0);
+    let group = GroupNorm::new(store, "group", 1, 2)?.with_epsilon(16.0);
+    let batch = BatchNorm::new(store, "batch", 2)?.with_epsilon(16.0);
+    let x = ndarray::array![[3f32, -3.0], [-3.0, 3.0]];
+    let mut program = Program::new(|_, [x]| {
+        [layer.forward(x), rms.forward(x), group.forward(x), batch.forward(x, true)]
+    });
+    for result in program.run(store, &x)? {
+        assert_values(&result, [0.6, -0.6, -0.6, 0.6]);
+    }
+    let negative =
+        Program::new(|_, [x]| [batch.with_epsilon(-1.0).forward(x, false)]).run(store, &x);
+    assert_fails(negative, ErrorKind::InvalidArgument, &["epsilon", "in batch"]);
     Ok(())
 }
 
