@@ -80,7 +80,6 @@ pub use error::{Error, ErrorKind, Result};
 pub use graph::{Effect, Graph, Tensor, Variable};
 pub use ops::{
     AttentionMask, Axes, HostError, IGNORED_LABEL, INFER, Keep, Kernel, Operand, PerAxis, Sliding,
-    unbroadcast_axes,
 };
 pub use per_example::{Form, PerExample};
 pub use runtime::{

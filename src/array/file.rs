@@ -45,10 +45,11 @@ pub fn load_safetensors(path: impl AsRef<Path>) -> Result<BTreeMap<String, Array
 /// The file gets its name only once it is whole, so a failure leaves any earlier file as it was.
 pub fn save_safetensors<'a>(
     path: impl AsRef<Path>,
-    arrays: impl IntoIterator<Item = (&'a str, &'a Array)>,
+    arrays: impl IntoIterator<Item = (impl AsRef<str>, &'a Array)>,
     metadata: &[(&str, &str)],
 ) -> Result<()> {
-    let entries = arrays.into_iter().map(|(name, array)| (name, array.ty(), array));
+    let arrays: Vec<_> = arrays.into_iter().collect();
+    let entries = arrays.iter().map(|(name, array)| (name.as_ref(), array.ty(), *array));
     write_arrays(path.as_ref(), entries, metadata, Ok)
 }
 

@@ -64,7 +64,13 @@ impl<const N: usize> Dataset<N> {
     /// Every example once, in order, in batches of `size`. The last batch may be short.
     pub fn batches(&self, size: usize) -> Result<Batches<'_, N>> {
         ensure!(size > 0, InvalidArgument, "the batch size must be at least 1");
-        Ok(Batches { dataset: self, order: (0..self.len()).collect(), size, drop_last: false, next: 0 })
+        Ok(Batches {
+            dataset: self,
+            order: (0..self.len()).collect(),
+            size,
+            drop_last: false,
+            next: 0,
+        })
     }
 
     fn rows(&self, examples: &[usize]) -> [Array; N] {

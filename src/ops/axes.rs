@@ -102,18 +102,3 @@ pub(crate) fn broadcast_shapes(a: &[usize], b: &[usize]) -> Result<Vec<usize>> {
     };
     with_rank(a, rank).into_iter().zip(with_rank(b, rank)).map(extent).collect()
 }
-
-/// For two shapes that broadcast, the axes of the result to sum over to get back to each.
-///
-/// ```
-/// assert_eq!(pergrad::unbroadcast_axes(&[4, 1, 3], &[2, 1])?, [vec![1], vec![0, 2]]);
-/// # Ok::<(), pergrad::Error>(())
-/// ```
-pub fn unbroadcast_axes(a: &[usize], b: &[usize]) -> Result<[Vec<usize>; 2]> {
-    let result = broadcast_shapes(a, b)?;
-    Ok([a, b].map(|shape| {
-        let added = result.len() - shape.len();
-        let stretched = |&axis: &usize| axis < added || shape[axis - added] != result[axis];
-        (0..result.len()).filter(stretched).collect()
-    }))
-}

@@ -60,7 +60,7 @@ impl Accountant {
         epsilon: f64,
         delta: f64,
         sample_rate: f64,
-        steps: u64,
+        steps: usize,
         spent: &[Phase],
     ) -> Result<f64> {
         let valid = epsilon > 0.0 && epsilon.is_finite();

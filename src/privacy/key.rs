@@ -22,7 +22,7 @@ pub(super) enum Purpose {
     /// The model's own random ops, such as dropout.
     Model,
     /// The key of this step, from a fixed seed.
-    Step(u64),
+    Step(usize),
 }
 
 impl Purpose {
@@ -32,7 +32,7 @@ impl Purpose {
             Self::NoiseTail(parameter) => (1, parameter as u64),
             Self::Sampling => (2, 0),
             Self::Model => (3, 0),
-            Self::Step(step) => (4, step),
+            Self::Step(step) => (4, step as u64),
         };
         [kind, number as u32, (number >> 32) as u32]
     }
@@ -49,7 +49,7 @@ impl Key {
     }
 
     /// Differs for each `step`, so that a run which resumes with the same seed has new noise.
-    pub fn from_insecure_seed(seed: u64, step: u64) -> Self {
+    pub fn from_insecure_seed(seed: u64, step: usize) -> Self {
         let mut root = [0; 32];
         root[..8].copy_from_slice(&seed.to_le_bytes());
         Self(next(&mut Self(root).stream(Purpose::Step(step))))

@@ -19,7 +19,7 @@ pub fn spent(store: &Store) -> Result<Vec<Phase>> {
     let table = store.get(variable)?;
     let phase = |&[noise, sample_rate, steps]: &[f64; 3]| {
         let is_count = steps > 0.0 && steps.fract() == 0.0;
-        Phase::new(noise, sample_rate, steps as u64).ok().filter(|_| is_count)
+        Phase::new(noise, sample_rate, steps as usize).ok().filter(|_| is_count)
     };
     let rows = table.as_slice::<f64>().ok().filter(|_| table.shape() == SHAPE);
     let used = rows.map(|rows| rows.as_chunks().0.iter().filter(|&&row| row != [0.0; 3]));

@@ -117,7 +117,7 @@ impl<'a, const N: usize> PrivateOptimizer<'a, N> {
     }
 
     /// How many private steps the store has on record, those before a checkpoint too.
-    pub fn steps(&self, store: &Store) -> Result<u64> {
+    pub fn steps(&self, store: &Store) -> Result<usize> {
         Ok(total_steps(&self.ledger.read(store)?))
     }
 

@@ -62,7 +62,7 @@ impl PrivateOptions {
 
     /// Adds the least noise with which `steps` steps stay within (`epsilon`, `delta`), and refuses
     /// any step after them. Steps that the store has on record count against both.
-    pub fn budget(self, epsilon: f64, delta: f64, steps: u64) -> Self {
+    pub fn budget(self, epsilon: f64, delta: f64, steps: usize) -> Self {
         Self { budget: Some(Budget { epsilon, delta, steps }), ..self }
     }
 
@@ -156,7 +156,7 @@ fn missing(setting: &str) -> Error {
 pub(super) struct Budget {
     epsilon: f64,
     delta: f64,
-    steps: u64,
+    steps: usize,
 }
 
 /// How fast privacy is spent.

@@ -12,12 +12,12 @@ pub(super) const NOISES: RangeInclusive<f64> = 1e-6..=1e6;
 pub struct Phase {
     pub(super) noise: f64,
     pub(super) sample_rate: f64,
-    pub(super) steps: u64,
+    pub(super) steps: usize,
 }
 
 impl Phase {
     /// Fails unless `noise` is from 1e-6 to 1e6, and `sample_rate` is above 0 and at most 1.
-    pub fn new(noise: f64, sample_rate: f64, steps: u64) -> Result<Self> {
+    pub fn new(noise: f64, sample_rate: f64, steps: usize) -> Result<Self> {
         if !NOISES.contains(&noise) {
             return Err(error!(
                 InvalidArgument,
@@ -46,7 +46,7 @@ impl Phase {
     }
 
     /// The number of steps.
-    pub fn steps(&self) -> u64 {
+    pub fn steps(&self) -> usize {
         self.steps
     }
 }
@@ -64,6 +64,6 @@ pub(super) fn merged(phases: impl IntoIterator<Item = Phase>) -> Vec<Phase> {
     distinct
 }
 
-pub(super) fn total_steps(phases: &[Phase]) -> u64 {
+pub(super) fn total_steps(phases: &[Phase]) -> usize {
     phases.iter().fold(0, |total, phase| total.saturating_add(phase.steps))
 }

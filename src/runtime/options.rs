@@ -4,7 +4,7 @@ use crate::array::DType;
 use crate::backend::Settings;
 
 /// Settings for [`Store::with_options`](crate::Store::with_options).
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct StoreOptions {
     pub(super) seed: u64,

@@ -56,14 +56,14 @@ impl Store {
         );
         let mut store = Self {
             device,
-            options,
             variables: Arc::new(Variables::new()),
             by_name: HashMap::new(),
             training_state: HashSet::new(),
             revision: 0,
             backend: device.open(options.backend)?,
+            options,
         };
-        store.training_state(RANDOM_STATE, [options.seed as i64, 0])?;
+        store.training_state(RANDOM_STATE, [store.options.seed as i64, 0])?;
         Ok(store)
     }
 

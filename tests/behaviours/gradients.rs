@@ -1,10 +1,10 @@
 //! Gradients: broadcasting, seeds, stopping, custom rules, kinks and checks.
 
-use ndarray::array;
+use ndarray::{Axis, array};
 use pergrad::optim::{Adam, Optimizer};
 use pergrad::{
     Array, Backward, DType, ErrorKind, GradientReport, Graph, Program, Result, Tensor,
-    check_gradients, unbroadcast_axes,
+    check_gradients,
 };
 
 use crate::common::{Target, assert_fails, assert_values, on_every_device, random};
@@ -20,19 +20,20 @@ fn at<const O: usize>(
     Program::new(|g, [x]| body(g, x)).run(&mut on.store()?, input.into())
 }
 
-/// Checks the axes, and that the gradient of a sum counts how often each element was repeated.
+/// Checks that each gradient of `a + b` is the seed, summed over these axes.
 #[track_caller]
 fn assert_unbroadcasts(on: Target, a: &[usize], b: &[usize], axes: [&[usize]; 2]) -> Result<()> {
-    assert_eq!(unbroadcast_axes(a, b)?, axes);
     let mut program = Program::new(|_, [a, b]| {
-        let [da, db] = (a + b).grad([a, b]);
-        [a + b, da, db]
+        let seed = (a + b).sin();
+        let [da, db] = Backward::seeded(a + b, seed).grad([a, b]);
+        [seed, da, db]
     });
-    let [sum, gradients @ ..] = program.run(&mut on.store()?, (random(a, 0), random(b, 1)))?;
+    let [seed, gradients @ ..] = program.run(&mut on.store()?, (random(a, 0), random(b, 1)))?;
     for ((gradient, shape), axes) in gradients.iter().zip([a, b]).zip(axes) {
-        let repeats: usize = axes.iter().map(|&axis| sum.shape()[axis]).product();
+        let whole = seed.view::<f32>()?.mapv(f64::from);
+        let sums = axes.iter().rev().fold(whole, |sums, &axis| sums.sum_axis(Axis(axis)));
         assert_eq!(gradient.shape(), shape);
-        assert_values(gradient, vec![repeats as f64; gradient.len()]);
+        assert_values(gradient, Array::from(sums).to_vec());
     }
     Ok(())
 }
@@ -59,7 +60,6 @@ fn b39_an_axis_that_stays_one_is_not_summed(on: Target) -> Result<()> {
 }
 
 fn b40_shapes_that_do_not_broadcast_are_a_build_error(on: Target) -> Result<()> {
-    assert_fails(unbroadcast_axes(&[2, 3], &[2]), ErrorKind::Shape, &["[2, 3]", "[2]"]);
     let result = at(on, random(&[2, 3], 0), |g, x| [x + g.ones(DType::F32, [2])]);
     assert_fails(result, ErrorKind::Shape, &["[2, 3] and [2]", "gradients.rs", "(add)"]);
     Ok(())

@@ -6,26 +6,27 @@ use pergrad::{Array, Device, Error, ErrorKind, Result, Store, StoreOptions};
 #[derive(Clone, Copy, Debug)]
 pub struct Target {
     pub device: Device,
-    pub options: StoreOptions,
+    /// Leaked, so that a target is `Copy`.
+    options: &'static StoreOptions,
 }
 
 impl Target {
     pub fn cpu() -> Self {
-        Self { device: Device::Cpu, options: StoreOptions::new() }
+        Self { device: Device::Cpu, options: Box::leak(Box::default()) }
     }
 
     /// One arena would hide an overrun into a neighbour, so the GPU also runs with separate buffers.
     pub fn gpus() -> [Self; 2] {
-        let arena = Self { device: Device::Cuda(0), options: StoreOptions::new() };
+        let arena = Self { device: Device::Cuda(0), ..Self::cpu() };
         [arena, arena.with(|options| options.separate_buffers(true))]
     }
 
     pub fn with(self, change: impl FnOnce(StoreOptions) -> StoreOptions) -> Self {
-        Self { options: change(self.options), ..self }
+        Self { options: Box::leak(Box::new(change(self.options.clone()))), ..self }
     }
 
     pub fn store(self) -> Result<Store> {
-        Store::with_options(self.device, self.options)
+        Store::with_options(self.device, self.options.clone())
     }
 }
 

@@ -77,10 +77,6 @@ impl Run {
     }
 }
 
-fn write(path: &Path, arrays: &BTreeMap<String, Array>, metadata: &[(&str, &str)]) -> Result<()> {
-    save_safetensors(path, arrays.iter().map(|(name, array)| (&**name, array)), metadata)
-}
-
 fn a_resumed_run_equals_an_unbroken_one_bit_for_bit(on: Target) -> Result<()> {
     let mut unbroken = Run::new(on, 1)?;
     // In the middle of an epoch, and of an accumulation.
@@ -122,7 +118,7 @@ fn a_mismatched_file_is_refused_and_changes_nothing(on: Target) -> Result<()> {
         let mut arrays = other.values()?;
         arrays.remove(name);
         arrays.extend(value.map(|value| (name.to_owned(), value)));
-        write(&path, &arrays, &VERSION_1)?;
+        save_safetensors(&path, &arrays, &VERSION_1)?;
         run.assert_refuses(&path, &[&[name, "edited"], phrases].concat())?;
     }
     for (metadata, phrases) in [
@@ -130,7 +126,7 @@ fn a_mismatched_file_is_refused_and_changes_nothing(on: Target) -> Result<()> {
         (("pergrad.checkpoint", "one"), ["damaged", "\"one\""]),
         (("format", "pt"), ["not a pergrad checkpoint", "load_weights"]),
     ] {
-        write(&path, &other.values()?, &[metadata])?;
+        save_safetensors(&path, &other.values()?, &[metadata])?;
         run.assert_refuses(&path, &phrases)?;
     }
     Ok(())
@@ -203,7 +199,9 @@ fn weights_are_the_model_without_the_state_of_its_training() -> Result<()> {
 
     assert_eq!(fresh.store.load_weights(&path, WeightOptions::new())?.len(), 8);
     assert_eq!(fresh.values()?, expected);
-    fresh.store.load_weights(trained.save("checkpoint")?, WeightOptions::new().allow_surplus(true))?;
+    fresh
+        .store
+        .load_weights(trained.save("checkpoint")?, WeightOptions::new().allow_surplus(true))?;
     assert_eq!(fresh.values()?, expected);
     Ok(())
 }
@@ -221,7 +219,11 @@ fn weights_are_cast_between_floats_and_matched_strictly_unless_asked() -> Result
     let (strict, lenient) =
         (WeightOptions::new, || WeightOptions::new().allow_missing(true).allow_surplus(true));
     let format = ErrorKind::Format;
-    assert_fails(load(&[("b", one)], strict().allow_surplus(true)), format, &["`a`", "allow_missing"]);
+    assert_fails(
+        load(&[("b", one)], strict().allow_surplus(true)),
+        format,
+        &["`a`", "allow_missing"],
+    );
     let surplus = [("b", one), ("c", one)];
     assert_fails(load(&surplus, strict().allow_missing(true)), format, &["`c`", "allow_surplus"]);
     assert_fails(load(&[("model.b", one)], lenient()), format, &["`b`", "`model.b`", "rename"]);

@@ -99,7 +99,7 @@ fn files_of_every_type_open_in_the_reference_reader_and_come_back_the_same() -> 
     arrays.extend([("\"empty\"".into(), random(&[0, 2], 1)), ("scalar é".into(), 1.5f32.into())]);
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("arrays.safetensors");
-    save_safetensors(&path, arrays.iter().map(|(name, array)| (&**name, array)), &[("by", "me")])?;
+    save_safetensors(&path, arrays.iter().map(|(name, array)| (name, array)), &[("by", "me")])?;
 
     let bytes = std::fs::read(&path).unwrap();
     let (header_len, header) = SafeTensors::read_metadata(&bytes).unwrap();

@@ -350,7 +350,7 @@ fn examples_are_sampled_independently_at_the_recorded_rate_with_no_recompiling()
     assert!(counts.iter().all(|count| (430.0..570.0).contains(count)), "{counts:?}");
     assert!((mean(sizes.iter().copied()) - 5.0).abs() < 0.15);
     assert!((mean(sizes.iter().map(|size| (size - 5.0).powi(2))) - 3.75).abs() < 0.45);
-    assert_eq!(spent(&probe.store)?, [Phase::new(FAINT, 0.25, STEPS as u64)?]);
+    assert_eq!(spent(&probe.store)?, [Phase::new(FAINT, 0.25, STEPS)?]);
     assert_eq!(traces.load(Relaxed), 2, "once to check the loss, and once to run it");
     Ok(())
 }

@@ -20,7 +20,7 @@ pub struct Arguments {
 
     /// The number of steps: the epochs divided by the sample rate
     #[arg(long, value_name = "N")]
-    steps: u64,
+    steps: usize,
 
     /// Well below one over the number of examples, such as 1e-6
     #[arg(long, value_name = "D", allow_hyphen_values = true)]

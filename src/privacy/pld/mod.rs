@@ -27,7 +27,7 @@ const MOST_WORK: usize = 1 << 26;
 /// An upper bound on epsilon, which is infinite if no grid within the limits can hold the problem.
 pub(super) fn epsilon(phases: &[Phase], delta: f64) -> f64 {
     // Rounding errors grow with the power that a spectrum is raised to.
-    if total_steps(phases) > u32::MAX.into() {
+    if total_steps(phases) > u32::MAX as usize {
         return f64::INFINITY;
     }
     let removed = one_way(phases, delta, Neighbour::Removed, 0.0);

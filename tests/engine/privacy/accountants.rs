@@ -30,7 +30,8 @@ fn other_accountants_agree() -> Result<()> {
     for line in table.lines().skip(1) {
         let row: Vec<f64> = line.split('\t').map(|cell| cell.parse().unwrap()).collect();
         let (&[rdp, opacus_rdp, pld, delta], phases) = row.split_first_chunk().unwrap();
-        let phases = phases.chunks(3).map(|phase| Phase::new(phase[0], phase[1], phase[2] as u64));
+        let phases =
+            phases.chunks(3).map(|phase| Phase::new(phase[0], phase[1], phase[2] as usize));
         let phases: Vec<_> = phases.collect::<Result<_>>()?;
 
         // At fractional orders `dp-accounting` only bounds the divergence, which Opacus computes.
@@ -83,7 +84,7 @@ fn extreme_settings_give_a_finite_bound() -> Result<()> {
         (0.01, 1e-300, 1, 1e-100),
         (1e6, 1e-300, 100, 1e-100),
         (1e6, 1.0, 100, 1e-100),
-        (1.0, 0.01, u64::MAX, 1e-5),
+        (1.0, 0.01, usize::MAX, 1e-5),
         (1.0, 0.01, 1000, 0.999),
     ] {
         let phases = [Phase::new(noise, rate, steps)?];
