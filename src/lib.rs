@@ -4,7 +4,7 @@
 //! [`Tensor`]s; it is compiled once for each set of input shapes, and a run returns [`Array`]s.
 //!
 //! - [`Tensor::grad`] differentiates, and [`Graph::per_example`] does so for each example.
-//! - Only assigns change variables. [`Graph::after`] puts them in order, and a race does not compile.
+//! - In a program, only assigns change variables. [`Graph::after`] puts them in order, and a race does not compile.
 //!
 //! ```
 //! use pergrad::{Device, Program, Store, ndarray::array};

@@ -107,7 +107,7 @@ fn fit(store: &mut Store, training: &Index, count: usize, damping: f64) -> Resul
     });
     stream(store, training, &mut add, |_, _| ())?;
     let sum = store.get(matrix)?.view()?.into_dimensionality().expect("it is a matrix").to_owned();
-    store.overwrite(matrix, &whitening(sum, count, damping).into())?;
+    store.set(matrix, whitening(sum, count, damping))?;
     Ok(matrix)
 }
 

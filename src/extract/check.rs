@@ -206,7 +206,7 @@ impl<'a> Reference<'a> {
             let (value, stream) = (self.store.get(parameter)?, Stream::new(0).named(name));
             let size = norm(value.as_slice::<f64>()?.iter().copied()) / (value.len() as f64).sqrt();
             let nudge = direction(stream, value.len(), NUDGE * size.max(0.1));
-            self.store.overwrite(parameter, &moved(&value, &nudge, 1.0)?)?;
+            self.store.set(parameter, &moved(&value, &nudge, 1.0)?)?;
         }
         let gradients = self.summed(|_, _, _| ())?;
         let comparison = "f64 gradients against finite differences".to_owned();
@@ -222,13 +222,13 @@ impl<'a> Reference<'a> {
                 .for_each(|at| along[at] = 0.0);
             let analytic: f64 = gradient.iter().zip(&along).map(|(a, b)| a * b).sum();
             let (numeric, noise) = derivative(0.0, |step| {
-                self.store.overwrite(parameter, &moved(&value, &along, step)?)?;
+                self.store.set(parameter, &moved(&value, &along, step)?)?;
                 self.examples.iter().try_fold((0.0, 0.0), |(sum, size), (_, example)| {
                     let loss: f64 = self.loss.run(&mut self.store, example)?[0].item()?;
                     Ok((sum + loss, size + loss.abs().max(1.0)))
                 })
             })?;
-            self.store.overwrite(parameter, &value)?;
+            self.store.set(parameter, &value)?;
             // What the derivative along a random direction usually is, in case this one is near zero.
             let usual = norm(gradient.into_iter()) * entry;
             let scale = usual.max(analytic.abs()).max(numeric.abs());

@@ -73,7 +73,7 @@ pub(super) fn restore(
 ) -> Result<()> {
     let names = record.names();
     totals.variables.iter().try_for_each(|(name, total)| match names.contains(name) {
-        true => store.overwrite(*total, &record.read(name)?),
+        true => store.set(*total, &record.read(name)?),
         false => Err(damaged(output)),
     })
 }

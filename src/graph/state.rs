@@ -107,8 +107,7 @@ impl Variable {
                 let error = error!(ExamplesInteract, "every example would write to `{target}`");
                 return Err(error.help("build the assign outside the per-example closure"));
             }
-            ensure!(value.dtype() == ty.dtype, DType, "`{target}` is {ty}, not {value:?}");
-            ensure!(value.shape() == ty.shape, Shape, "`{target}` is {ty}, not {value:?}");
+            info.expect_value(&value.ty())?;
             if let Update::With(op) = update {
                 ensure!(op.accepts(ty.dtype), DType, "`{target}` is {ty}, which has no arithmetic");
             }

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::array::TensorType;
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 
 /// A handle to one buffer in a [`Store`](crate::Store).
 ///
@@ -20,6 +20,16 @@ pub(crate) struct VariableInfo {
     pub name: String,
     pub ty: TensorType,
     pub trainable: bool,
+}
+
+impl VariableInfo {
+    /// Refuses to give the variable a value of another type or shape.
+    pub fn expect_value(&self, value: &TensorType) -> Result<()> {
+        let Self { name, ty, .. } = self;
+        ensure!(value.dtype == ty.dtype, DType, "`{name}` is {ty}, not {value}");
+        ensure!(value.shape == ty.shape, Shape, "`{name}` is {ty}, not {value}");
+        Ok(())
+    }
 }
 
 /// The names and types of one store's variables.

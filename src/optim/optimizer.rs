@@ -164,6 +164,14 @@ impl Optimizer {
         &self.parameters
     }
 
+    /// How many steps it has taken, those before a checkpoint too. Each run of
+    /// [`minimize`](Self::minimize) or [`apply`](Self::apply) counts, even one that only accumulates.
+    pub fn steps(&self, store: &Store) -> Result<usize> {
+        let steps = store.get(self.calls)?.item::<i64>()?;
+        let negative = |_| error!(Format, "`{}.step` is {steps}, not a count", self.options.name);
+        steps.try_into().map_err(negative)
+    }
+
     /// One step down the gradient of the sum of `loss`.
     #[track_caller]
     pub fn minimize<'g>(&self, loss: Tensor<'g>) -> Effect<'g> {

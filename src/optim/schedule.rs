@@ -12,7 +12,8 @@ type Formula = dyn for<'g> Fn(Tensor<'g>) -> Tensor<'g> + Send + Sync;
 
 /// A learning rate as a function of the number of updates made so far.
 ///
-/// An `f64` converts to a constant rate, and a scalar [`Variable`] to a rate that you assign yourself.
+/// An `f64` converts to a constant rate, and a scalar [`Variable`] to a rate that you
+/// [`set`](crate::Store::set) yourself.
 #[derive(Clone)]
 #[must_use]
 pub struct Schedule {

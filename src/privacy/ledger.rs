@@ -60,7 +60,7 @@ impl Ledger {
         let row = |phase: &Phase| [phase.noise, phase.sample_rate, phase.steps as f64];
         let mut table: Vec<_> = phases.iter().flat_map(row).collect();
         table.resize(capacity * width, 0.0);
-        store.overwrite(self.0, &Array::new(&SHAPE, &table)?)?;
+        store.set(self.0, &Array::new(&SHAPE, &table)?)?;
         Ok(phases)
     }
 }

@@ -109,10 +109,10 @@ impl<'a, const N: usize> PrivateOptimizer<'a, N> {
         // the random state's count of runs would tell the size of the batch.
         let random_state = store.random_state();
         let public_state = store.get(random_state)?;
-        store.overwrite(random_state, &key.model_state())?;
+        store.set(random_state, key.model_state())?;
         let outcome = self.sums.descend(store, self.data, &examples, &key, self.next.noise);
         let erased = if outcome.is_err() { self.sums.erase(store) } else { Ok(()) };
-        let restored = store.overwrite(random_state, &public_state);
+        let restored = store.set(random_state, &public_state);
         outcome.and(erased).and(restored)
     }
 

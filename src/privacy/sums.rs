@@ -97,7 +97,7 @@ impl<'a> Sums<'a> {
     pub fn erase(&self, store: &mut Store) -> Result<()> {
         self.variables.iter().try_for_each(|&sum| {
             let zeros = Array::zeros(DType::F32, store.shape(sum)?)?;
-            store.overwrite(sum, &zeros)
+            store.set(sum, &zeros)
         })
     }
 

@@ -195,10 +195,9 @@ impl Store {
     /// Holds one array at a time. Only a failing disk or device can stop it part of the way.
     fn copy_in(&mut self, file: &ArrayFile<'_>, pairs: &[Pair]) -> Result<()> {
         for (variable, stored) in pairs {
-            let dtype = self.ty(*variable)?.dtype;
+            let dtype = self.dtype(*variable)?;
             let copied = file.read(stored).and_then(|array| {
-                let array = if array.dtype() == dtype { array } else { array.cast(dtype) };
-                self.backend.write_variable(variable.index, array.bytes())
+                self.set(*variable, if array.dtype() == dtype { array } else { array.cast(dtype) })
             });
             copied.map_err(|error| {
                 error.detail(format_args!("while loading `{stored}`: the store is partly loaded"))

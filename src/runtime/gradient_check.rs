@@ -146,9 +146,7 @@ impl Bench<'_> {
     fn set(&mut self, subject: Subject, value: &Array) -> Result<()> {
         match subject {
             Subject::Input(index) => self.inputs[index] = value.clone(),
-            Subject::Variable(variable) => {
-                self.store.backend.write_variable(variable.index, value.bytes())?
-            }
+            Subject::Variable(variable) => self.store.set(variable, value)?,
         }
         Ok(())
     }
@@ -156,7 +154,7 @@ impl Bench<'_> {
     fn run(&mut self, program: &mut Program<'_, Vec<Array>>) -> Result<Vec<Array>> {
         let results = program.run(self.store, &self.inputs)?;
         for (variable, value) in &self.saved {
-            self.store.backend.write_variable(variable.index, value.bytes())?;
+            self.store.set(*variable, value)?;
         }
         Ok(results)
     }

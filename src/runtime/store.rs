@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Device, StoreOptions};
+use super::{Device, Input, StoreOptions};
 use crate::array::{Array, DType, Scalar, TensorType};
 use crate::backend::Backend;
 use crate::error::{Result, ensure, error};
@@ -14,7 +14,10 @@ use crate::primitive::Stream;
 /// The name of the variable that holds the seed and step of random ops.
 const RANDOM_STATE: &str = "pergrad.random";
 
-/// Named buffers on one device, which only the assign ops of a running program change.
+/// Named buffers on one device.
+///
+/// A program changes them only through its assign ops. Between runs, [`set`](Self::set) and
+/// [`load`](Self::load) do.
 pub struct Store {
     device: Device,
     pub(super) options: StoreOptions,
@@ -72,6 +75,11 @@ impl Store {
         self.device
     }
 
+    /// The type of the parameters that layers create, from [`StoreOptions::parameter_dtype`].
+    pub fn parameter_dtype(&self) -> DType {
+        self.options.parameter_dtype
+    }
+
     /// Adds a variable with a starting value. One of floats is trainable.
     pub fn variable(&mut self, name: &str, value: impl Into<Array>) -> Result<Variable> {
         let value = value.into();
@@ -102,6 +110,14 @@ impl Store {
 
     /// What [`parameter`](Self::parameter) starts from.
     pub(crate) fn initial_value(&self, name: &str, shape: &[usize], init: Init) -> Result<Array> {
+        let valid = match init {
+            Init::Constant(value) => !value.is_nan(),
+            Init::Uniform(spread) | Init::Normal(spread) => (0.0..f64::INFINITY).contains(&spread),
+        };
+        if !valid {
+            return Err(error!(InvalidArgument, "`{name}` cannot start from {init:?}")
+                .help("give a number, and for a bound or a deviation a finite one of at least 0"));
+        }
         let mut value = Array::zeros(self.parameter_dtype(), shape)?;
         let stream = Stream::new(self.options.seed).named(name);
         value.fill_with(|position| {
@@ -122,6 +138,23 @@ impl Store {
         Ok(value)
     }
 
+    /// Assigns to a variable between runs. The value must have its type and shape.
+    ///
+    /// ```
+    /// # use pergrad::{Device, Store};
+    /// let mut store = Store::new(Device::Cpu)?;
+    /// let epoch = store.state("epoch", 0i64)?;
+    /// store.set(epoch, 3i64)?;
+    /// assert_eq!(store.get(epoch)?.item::<i64>()?, 3);
+    /// # Ok::<(), pergrad::Error>(())
+    /// ```
+    pub fn set(&mut self, variable: Variable, value: impl Input) -> Result<()> {
+        let feed = value.feed();
+        let (ty, bytes) = feed.parts();
+        self.variables.get(variable)?.expect_value(ty)?;
+        self.backend.write_variable(variable.index, bytes)
+    }
+
     /// The variable of this name, if there is one.
     pub fn find(&self, name: &str) -> Option<Variable> {
         self.by_name.get(name).copied()
@@ -135,6 +168,11 @@ impl Store {
     /// A variable's shape.
     pub fn shape(&self, variable: Variable) -> Result<&[usize]> {
         Ok(&self.ty(variable)?.shape)
+    }
+
+    /// A variable's element type.
+    pub fn dtype(&self, variable: Variable) -> Result<DType> {
+        Ok(self.ty(variable)?.dtype)
     }
 
     /// The trainable variables, oldest first.
@@ -170,11 +208,6 @@ impl Store {
         self.backend.free_memory()
     }
 
-    /// The type of the parameters that layers create.
-    pub(crate) fn parameter_dtype(&self) -> DType {
-        self.options.parameter_dtype
-    }
-
     pub(crate) fn variables(&self) -> &Variables {
         &self.variables
     }
@@ -185,13 +218,6 @@ impl Store {
 
     pub(super) fn is_weight(&self, variable: Variable) -> bool {
         !self.training_state.contains(&variable)
-    }
-
-    /// Replaces a variable's value from the host.
-    pub(crate) fn overwrite(&mut self, variable: Variable, value: &Array) -> Result<()> {
-        let VariableInfo { name, ty, .. } = self.variables.get(variable)?;
-        ensure!(value.ty() == ty, Shape, "`{name}` is {ty}, not {}", value.ty());
-        self.backend.write_variable(variable.index, value.bytes())
     }
 
     /// The `[seed, step]` that random ops are keyed by.

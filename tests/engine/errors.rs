@@ -2,7 +2,7 @@
 
 use pergrad::nn::Linear;
 use pergrad::{
-    Array, DType, Device, ErrorKind, Graph, INFER, Program, Result, Sliding, Store, Tensor,
+    Array, DType, Device, ErrorKind, Graph, INFER, Init, Program, Result, Sliding, Store, Tensor,
 };
 
 use crate::common::{assert_fails, random};
@@ -104,6 +104,9 @@ fn stores_and_programs_refuse_what_does_not_belong() -> Result<()> {
     let (mut store, mut other) = (Store::new(Device::Cpu)?, Store::new(Device::Cpu)?);
     let w = store.variable("w", [1f32, 2.0])?;
     assert_fails(store.variable("w", 0f32), ErrorKind::InvalidArgument, &["already has", "`w`"]);
+    for init in [Init::Constant(f64::NAN), Init::Uniform(-1.0), Init::Normal(f64::INFINITY)] {
+        assert_fails(store.parameter("v", &[2], init), ErrorKind::InvalidArgument, &["`v` cannot"]);
+    }
     assert_fails(other.get(w), ErrorKind::InvalidArgument, &["another store"]);
 
     let mut program = Program::new(|_, [x]| [w.assign(x).done()]);

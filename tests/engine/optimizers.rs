@@ -205,6 +205,7 @@ fn a_rule_of_ones_own_sees_each_parameters_own_step() -> Result<()> {
         step.run(&mut store, 0.0f32)?;
     }
     assert_eq!([store.get(early)?, store.get(late)?], [3.0f32, 1.0].map(Array::from));
+    assert_eq!(optimizer.steps(&store)?, 3);
     Ok(())
 }
 

@@ -38,6 +38,21 @@ fn a_fetched_read_does_not_see_a_later_write(on: Target) -> Result<()> {
     Ok(())
 }
 
+fn a_value_set_between_runs_is_what_a_compiled_program_reads(on: Target) -> Result<()> {
+    let mut store = on.store()?;
+    let w = store.variable("w", array![[0f32, 0.0], [0.0, 0.0]])?;
+    let mut count = Program::new(|g, []| [w.assign(g.read(w) + 1.0).value()]);
+    count.run(&mut store, ())?;
+    store.set(w, array![[1f32, 2.0], [3.0, 4.0]].t())?;
+    assert_fails(store.set(w, [0f32; 4]), ErrorKind::Shape, &["`w` is f32[2, 2], not f32[4]"]);
+    let doubles = Array::zeros(DType::F64, store.shape(w)?)?;
+    assert_fails(store.set(w, doubles), ErrorKind::DType, &["not f64[2, 2]"]);
+    assert_fails(on.store()?.set(w, 0f32), ErrorKind::InvalidArgument, &["another store"]);
+    assert_values(&count.run(&mut store, ())?[0], [2.0, 4.0, 3.0, 5.0]);
+    assert_eq!(store.dtype(w)?, DType::F32);
+    Ok(())
+}
+
 fn a_bad_index_fails_the_run_and_changes_nothing(on: Target) -> Result<()> {
     let mut store = on.store()?;
     let (table, runs) = (store.variable("table", [10f32, 20.0, 30.0])?, store.state("runs", 0i64)?);
@@ -231,6 +246,7 @@ fn programs_and_stores_drop_in_any_order(on: Target) -> Result<()> {
 on_every_device!(
     a_write_may_read_its_variable_in_another_order,
     a_fetched_read_does_not_see_a_later_write,
+    a_value_set_between_runs_is_what_a_compiled_program_reads,
     a_bad_index_fails_the_run_and_changes_nothing,
     a_bad_label_fails_a_step_that_never_fetches_its_loss,
     a_branch_not_taken_checks_no_index_and_calls_no_host,
