@@ -79,7 +79,8 @@ pub use autodiff::{Backward, GradientSource, GradientSources};
 pub use error::{Error, ErrorKind, Result};
 pub use graph::{Effect, Graph, Tensor, Variable};
 pub use ops::{
-    AttentionMask, Axes, HostError, IGNORED_LABEL, INFER, Keep, Kernel, Operand, PerAxis, Sliding,
+    AttentionMask, Axes, BranchResult, HostError, IGNORED_LABEL, INFER, Keep, Kernel, Operand,
+    PerAxis, Sliding,
 };
 pub use per_example::{Form, PerExample};
 pub use runtime::{

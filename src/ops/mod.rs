@@ -24,6 +24,7 @@ mod sliding;
 pub use attention::AttentionMask;
 pub(crate) use axes::broadcast_shapes;
 pub use axes::{Axes, Keep};
+pub use cond::BranchResult;
 pub use elementwise::Operand;
 pub use foreign::{HostError, Kernel};
 pub use loss::IGNORED_LABEL;

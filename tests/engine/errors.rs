@@ -59,6 +59,7 @@ fn every_mistake_names_its_op_and_line() {
         (|_, x| x.layer_norm(-1e-5), InvalidArgument, "epsilon must be at least 0"),
         (|_, x| x.rms_norm(f64::NAN), InvalidArgument, "epsilon must be at least 0"),
         (|_, x| x.dropout(1.5), InvalidArgument, "from 0 to 1"),
+        (|g, x| g.cond(x.any(), || [x, x], || [x, x.t()])[0], Shape, "f32[2, 3] and f32[3, 2]"),
         (|g, x| g.cond(x.gt(0.0), || x, || x), Type, "expected one boolean"),
         (
             |g, x| g.custom_gradient([x], |[y]| [x * y], |_, _, dy| dy)[0].grad(x),

@@ -106,6 +106,29 @@ fn a_branch_not_taken_checks_no_index_and_calls_no_host(on: Target) -> Result<()
     Ok(())
 }
 
+fn a_branch_may_give_several_tensors(on: Target) -> Result<()> {
+    let mut store = on.store()?;
+    let (w, taken) = (store.variable("w", 2f32)?, store.state("taken", 0i64)?);
+    let mut program = Program::new(|g, [x]| {
+        let each = g.per_example([w], [x], |[x]| {
+            let root = || [(x * g.read(w)).sqrt(), g.ones(DType::I64, [1])];
+            let [y, side] = g.cond(x.gt(0.0), root, || [x * g.read(w), g.zeros(DType::I64, [1])]);
+            y * (side + 1.0).cast(DType::F32)
+        });
+        // Only the second result is used, and it too waits for the assign.
+        let count = || [taken.assign_add(g.ones(DType::I64, [])).value(), g.arange(2)];
+        let [_, pair] = g.cond(x.sum().gt(0.0), count, || [g.read(taken), -g.arange(2)]);
+        [each.losses(), each.dense(w), pair]
+    });
+    let [losses, gradients, pair] = program.run(&mut store, [8f32, -3.0])?;
+    assert_values(&losses, [8.0, -6.0]);
+    assert_values(&gradients, [2.0, -3.0]);
+    assert_values(&pair, [0.0, 1.0]);
+    assert_values(&program.run(&mut store, [2f32, -3.0])?[2], [0.0, -1.0]);
+    assert_values(&store.get(taken)?, [1.0]);
+    Ok(())
+}
+
 fn both_branches_may_write_one_variable(on: Target) -> Result<()> {
     let mut store = on.store()?;
     let v = store.variable("v", 6i64)?;
@@ -250,6 +273,7 @@ on_every_device!(
     a_bad_index_fails_the_run_and_changes_nothing,
     a_bad_label_fails_a_step_that_never_fetches_its_loss,
     a_branch_not_taken_checks_no_index_and_calls_no_host,
+    a_branch_may_give_several_tensors,
     both_branches_may_write_one_variable,
     a_host_function_that_panics_or_misreports_fails_the_run,
     a_users_kernel_runs_and_differentiates,

@@ -41,17 +41,16 @@ fn branch<'g>(n: &Node<'_, 'g>) -> Result<Vec<Value<'g>>> {
     if let Some(holds) = n.peek_number(condition) {
         return n.call(if holds != 0.0 { "then_branch" } else { "else_branch" }, Vec::new());
     }
-    // A branch of the engine has one result, and the compiler merges what the copies share.
-    let output = |position: usize| {
-        let result = |subgraph| {
-            let results = n.call(subgraph, Vec::new());
-            let result =
-                results.and_then(|all| all.get(position).unwrap_or(&Value::Absent).tensor());
-            result.unwrap_or_else(|error| g.fail(error))
-        };
-        Value::Tensor(g.cond(condition, || result("then_branch"), || result("else_branch")))
+    let count = n.proto.outputs.len();
+    let results = |subgraph| {
+        let tensors = n.call(subgraph, Vec::new()).and_then(|all| {
+            (0..count).map(|at| all.get(at).unwrap_or(&Value::Absent).tensor()).collect()
+        });
+        tensors.unwrap_or_else(|error| vec![g.fail(error); count])
     };
-    Ok((0..n.proto.outputs.len()).map(output).collect())
+    let chosen =
+        g.cond_dynamic(condition, count, || results("then_branch"), || results("else_branch"));
+    Ok(chosen.into_iter().map(Value::Tensor).collect())
 }
 
 /// Appends what a pass of a loop gives to the lists of its scan outputs.
