@@ -5,7 +5,7 @@ use std::fmt;
 use std::path::Path;
 
 use super::Store;
-use crate::array::{ArrayFile, write_arrays};
+use crate::array::{Array, ArrayFile, write_arrays};
 use crate::error::{Result, ensure, error};
 use crate::graph::Variable;
 
@@ -14,6 +14,9 @@ const VERSION_KEY: &str = "pergrad.checkpoint";
 
 /// Raise it whenever an older reader would misread a new file, and keep reading the older versions.
 const VERSION: u32 = 1;
+
+/// With a variable's name after it, the metadata key whose value is that array's [`checksum`].
+const CHECKSUM_KEY: &str = "pergrad.crc32.";
 
 /// How many names an error lists.
 const LISTED_NAMES: usize = 5;
@@ -59,14 +62,14 @@ impl Store {
     /// The file gets its name only once it is whole, so a failure leaves any earlier file as it was.
     /// The host holds one variable at a time.
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.write(path.as_ref(), |_| true, &[(VERSION_KEY, &VERSION.to_string())])
+        self.write(path.as_ref(), |_| true, (VERSION_KEY, &VERSION.to_string()))
     }
 
     /// Restores every variable from a file that [`save`](Self::save) wrote, on any device.
     ///
     /// Build the same model and optimiser first: names, types and shapes must match exactly. All that
-    /// is checked before anything changes, so a truncated or mismatched file leaves the store as it
-    /// was. Programs need no recompiling afterwards.
+    /// is checked before anything changes, so a truncated, damaged or mismatched file leaves the store
+    /// as it was. Programs need no recompiling afterwards.
     ///
     /// ```
     /// # use pergrad::{Device, Store};
@@ -100,7 +103,7 @@ impl Store {
     ///
     /// The weights are all the variables but the state of optimisers and of random ops.
     pub fn save_weights(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.write(path.as_ref(), |variable| self.is_weight(variable), &[("format", "pt")])
+        self.write(path.as_ref(), |variable| self.is_weight(variable), ("format", "pt"))
     }
 
     /// Sets weights from any safetensors file, such as a PyTorch `state_dict`, and returns those set.
@@ -143,11 +146,19 @@ impl Store {
         &self,
         path: &Path,
         wanted: impl Fn(Variable) -> bool,
-        metadata: &[(&str, &str)],
+        kind: (&str, &str),
     ) -> Result<()> {
-        let variables = self.variables.iter().filter(|&(variable, _)| wanted(variable));
-        let entries = variables.map(|(variable, info)| (info.name.as_str(), &info.ty, variable));
-        write_arrays(path, entries, metadata, |variable| self.get(variable))
+        let variables = || self.variables.iter().filter(|&(variable, _)| wanted(variable));
+        // The header comes first, and the host may not hold every variable, so each is fetched twice.
+        let mut checksums = Vec::new();
+        for (variable, info) in variables() {
+            checksums
+                .push((format!("{CHECKSUM_KEY}{}", info.name), checksum(&self.get(variable)?)));
+        }
+        let checksums = checksums.iter().map(|(key, sum)| (key.as_str(), sum.as_str()));
+        let metadata: Vec<_> = checksums.chain([kind]).collect();
+        let entries = variables().map(|(variable, info)| (info.name.as_str(), &info.ty, variable));
+        write_arrays(path, entries, &metadata, |variable| self.get(variable))
     }
 
     fn pair(
@@ -194,6 +205,7 @@ impl Store {
 
     /// Holds one array at a time. Only a failing disk or device can stop it part of the way.
     fn copy_in(&mut self, file: &ArrayFile<'_>, pairs: &[Pair]) -> Result<()> {
+        pairs.iter().try_for_each(|(_, stored)| verify(file, stored))?;
         for (variable, stored) in pairs {
             let dtype = self.dtype(*variable)?;
             let copied = file.read(stored).and_then(|array| {
@@ -243,6 +255,26 @@ fn list(names: &[String]) -> String {
         _ if names.is_empty() => "nothing".to_owned(),
         0 => first.join(", "),
         rest => format!("{} and {rest} more", first.join(", ")),
+    }
+}
+
+/// The CRC-32 of zlib, which any language has, in hexadecimal.
+fn checksum(array: &Array) -> String {
+    format!("{:08x}", crc32fast::hash(array.bytes()))
+}
+
+/// Fails if the array differs from its checksum. One that another program wrote has none.
+fn verify(file: &ArrayFile<'_>, name: &str) -> Result<()> {
+    let (key, path) = (format!("{CHECKSUM_KEY}{name}"), file.path().display());
+    match file.metadata(&key) {
+        Some(recorded) if recorded != checksum(&file.read(name)?) => {
+            Err(error!(Format, "{path} is damaged: `{name}` does not match its checksum").help(
+                format_args!(
+                    "use another copy; if you changed it, remove `{key}` from the metadata"
+                ),
+            ))
+        }
+        _ => Ok(()),
     }
 }
 

@@ -168,7 +168,38 @@ fn a_truncated_file_is_refused_with_the_first_variable_that_is_cut() -> Result<(
     Ok(())
 }
 
-/// The fixture is `Run::new(cpu, 1)` after three steps. Never write it again: users have such files.
+#[test]
+fn a_changed_bit_is_refused_with_its_variable_unless_the_checksum_is_gone() -> Result<()> {
+    let (mut run, other) = (Run::new(Target::cpu(), 1)?, Run::new(Target::cpu(), 2)?);
+    let (path, before) = (run.path("changed"), run.values()?);
+    type Load = fn(&mut Store, &Path) -> Result<()>;
+    let load: Load = |store, path| store.load(path);
+    let load_weights: Load = |store, path| store.load_weights(path, WeightOptions::new()).map(drop);
+    other.store.save_weights(other.path("weights"))?;
+    for (whole, load) in [(other.save("checkpoint")?, load), (other.path("weights"), load_weights)]
+    {
+        let bytes = std::fs::read(whole).unwrap();
+        let (header_len, header) = SafeTensors::read_metadata(&bytes).unwrap();
+        for (name, info) in header.tensors() {
+            let mut changed = bytes.clone();
+            changed[8 + header_len + info.data_offsets.1 - 1] ^= 1;
+            std::fs::write(&path, changed).unwrap();
+            let phrases = ["changed is damaged", &format!("`{name}` does not match its checksum")];
+            assert_fails(load(&mut run.store, &path), ErrorKind::Format, &phrases);
+        }
+    }
+    assert_eq!(run.values()?, before);
+
+    let mut edited = other.values()?;
+    edited.insert("head.bias".into(), [7f32].into());
+    save_safetensors(&path, &edited, &VERSION_1)?;
+    run.store.load(&path)?;
+    assert_eq!(run.values()?, edited);
+    Ok(())
+}
+
+/// The fixture is `Run::new(cpu, 1)` after three steps, with checksums from Python's `zlib`.
+/// Never write it again: users have such files.
 #[test]
 fn a_version_1_checkpoint_still_resumes() -> Result<()> {
     let fixture = crate::fixture("checkpoint_v1.safetensors");
