@@ -18,6 +18,8 @@ use crate::backend::cpu::strided::{self, Axis};
 
 /// The height of a tile. Two vectors wide, that fills 16 registers; four wide, it fills 32.
 pub(in crate::backend::cpu) const ROWS: usize = 6;
+/// The height of a tile that is one vector wide: enough sums to hide the latency of each.
+const NARROW_ROWS: usize = 8;
 
 /// A tile fetches a run of each [`Ahead`] whenever it has gone through this much of its panel.
 const BYTES_BETWEEN_FETCHES: usize = 4096;
@@ -142,6 +144,11 @@ impl<T: Float> Microkernel<T> {
         Panels { width: columns.div_ceil(self.lanes).min(self.vectors) * self.lanes, depth }
     }
 
+    /// The columns of the widest tile.
+    pub fn widest(&self) -> usize {
+        self.vectors * self.lanes
+    }
+
     /// Rounds columns up to the number that is computed anyway, and is quicker to store.
     pub fn whole_vectors(&self, columns: usize) -> usize {
         columns.next_multiple_of(self.lanes)
@@ -185,7 +192,13 @@ macro_rules! microkernels {
         $(#[target_feature(enable = $features)])?
         unsafe fn compiled(product: &Product<<$vector as Vector>::Element>) {
             // SAFETY: the caller's promises are the same.
-            unsafe { multiply::<$vector, $vectors>(product) }
+            unsafe {
+                if product.columns <= <$vector>::LANES && product.a_rows.len() > 2 * ROWS {
+                    multiply::<$vector, NARROW_ROWS, 1>(product)
+                } else {
+                    multiply::<$vector, ROWS, $vectors>(product)
+                }
+            }
         }
         Self { lanes: <$vector>::LANES, vectors: $vectors, multiply: compiled }
     }};
@@ -198,13 +211,15 @@ microkernels! {
 
 /// The rows of `a` stay in the first-level cache while the panels stream past from the second.
 #[inline(always)]
-unsafe fn multiply<V: Vector, const WIDEST: usize>(product: &Product<V::Element>) {
+unsafe fn multiply<V: Vector, const HEIGHT: usize, const WIDEST: usize>(
+    product: &Product<V::Element>,
+) {
     let Product { a_rows, c_rows, panels, columns, .. } = *product;
-    for (a_rows, c_rows) in a_rows.chunks(ROWS).zip(c_rows.chunks(ROWS)) {
+    for (a_rows, c_rows) in a_rows.chunks(HEIGHT).zip(c_rows.chunks(HEIGHT)) {
         let rows = a_rows.len();
         let mut tile =
-            Tile { a: [product.a; ROWS], b: product.b, c: [product.c; ROWS], rows, columns };
-        for row in 0..ROWS {
+            Tile { a: [product.a; HEIGHT], b: product.b, c: [product.c; HEIGHT], rows, columns };
+        for row in 0..HEIGHT {
             // A short tile computes its last row again, and stores it once.
             tile.a[row] = product.a.wrapping_add(a_rows[row.min(rows - 1)]);
             tile.c[row] = product.c.wrapping_add(c_rows[row.min(rows - 1)]);
@@ -215,7 +230,7 @@ unsafe fn multiply<V: Vector, const WIDEST: usize>(product: &Product<V::Element>
             // SAFETY: the tile is part of the product, and its vectors fit in a panel.
             unsafe {
                 match tile.columns.div_ceil(V::LANES) {
-                    1 => tile.multiply::<V, 1>(product, column),
+                    1 if WIDEST > 1 => tile.multiply::<V, 1>(product, column),
                     3 if WIDEST > 3 => tile.multiply::<V, 3>(product, column),
                     2 if WIDEST > 2 => tile.multiply::<V, 2>(product, column),
                     _ => tile.multiply::<V, WIDEST>(product, column),
@@ -227,15 +242,15 @@ unsafe fn multiply<V: Vector, const WIDEST: usize>(product: &Product<V::Element>
     }
 }
 
-struct Tile<T> {
-    a: [*const T; ROWS],
+struct Tile<T, const HEIGHT: usize> {
+    a: [*const T; HEIGHT],
     b: *const T,
-    c: [*mut T; ROWS],
+    c: [*mut T; HEIGHT],
     rows: usize,
     columns: usize,
 }
 
-impl<T: Float> Tile<T> {
+impl<T: Float, const HEIGHT: usize> Tile<T, HEIGHT> {
     #[inline(always)]
     #[expect(clippy::needless_range_loop, reason = "constant ranges unroll at every opt-level")]
     unsafe fn multiply<V: Vector<Element = T>, const N: usize>(
@@ -253,7 +268,7 @@ impl<T: Float> Tile<T> {
                 prefetch(c.wrapping_add(column + N * V::LANES - 1));
             }
             let zero = V::splat(T::ZERO);
-            let mut sums = [[zero; N]; ROWS];
+            let mut sums = [[zero; N]; HEIGHT];
             let mut b = self.b;
             for depths in product.a_depths.chunks(BYTES_BETWEEN_FETCHES / size_of::<[V; N]>()) {
                 for ahead in product.ahead {
@@ -264,7 +279,7 @@ impl<T: Float> Tile<T> {
                     for vector in 0..N {
                         right[vector] = V::load(b.add(vector * V::LANES));
                     }
-                    for row in 0..ROWS {
+                    for row in 0..HEIGHT {
                         let left = V::splat(*self.a[row].add(depth));
                         for vector in 0..N {
                             sums[row][vector] = left.mul_add(right[vector], sums[row][vector]);
@@ -278,7 +293,7 @@ impl<T: Float> Tile<T> {
                 let spilled = sums;
                 return self.store_ragged(spilled.as_ptr().cast(), N * V::LANES, product, column);
             }
-            for row in 0..ROWS {
+            for row in 0..HEIGHT {
                 for vector in 0..N {
                     if row < self.rows {
                         let (c, sum) =

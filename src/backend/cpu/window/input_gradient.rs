@@ -21,9 +21,9 @@ const POSITIONS: usize = 256;
 const STRIP: usize = 16 * ROWS;
 
 pub(super) fn lower<T: Float>(lowering: &mut Lowering, dense: Dense<T>) {
-    // Too few channels to fill a vector are joined by those of the taps that lie next to them.
+    // Too few channels to fill a tile are joined by those of the taps that lie next to them.
     let [.., innermost] = dense.conv.windows;
-    let is_narrow = innermost.dilation == 1 && dense.kernel.whole_vectors(1) >= 2 * dense.inputs;
+    let is_narrow = innermost.dilation == 1 && dense.kernel.widest() >= 2 * dense.inputs;
     let joined = if is_narrow { innermost.taps } else { 1 };
     let panels = dense.kernel.panels(dense.taps / joined * dense.outputs, joined * dense.inputs);
     let weights = pack_weights(lowering, &dense, panels, joined);
