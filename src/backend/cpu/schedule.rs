@@ -90,8 +90,8 @@ impl Lowering<'_> {
             Step::Gemm(gemm) => by_type!(product::lower, gemm.c.start),
             Step::Conv(conv) => by_type!(window::lower_conv, conv.input),
             Step::MaxPool(pool) => by_type!(window::lower_max_pool, pool.input),
-            Step::Unpool(unpool) => by_type!(scatter::lower_unpool, unpool.values),
-            Step::ScatterAdd(add) => by_type!(scatter::lower_add, add.values),
+            Step::Unpool(unpool) => by_type!(window::lower_unpool, unpool.values),
+            Step::ScatterAdd(add) => by_type!(scatter::lower, add.values),
             Step::Cumsum(cumsum) => match self.buffer(cumsum.input.buffer).dtype {
                 DType::I64 => cumsum::lower::<i64>(self, cumsum),
                 _ => by_type!(cumsum::lower, cumsum.input),

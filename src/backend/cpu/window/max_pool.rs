@@ -1,4 +1,4 @@
-//! Max pooling.
+//! Max pooling, with a plane in each lane.
 
 use std::hint::select_unpredictable;
 
@@ -14,7 +14,7 @@ use crate::plan::MaxPool;
 
 const WINDOWS_BETWEEN_FETCHES: usize = 8;
 
-pub(in crate::backend::cpu) fn lower<T: Float>(lowering: &mut Lowering, step: &MaxPool) {
+pub(super) fn lower<T: Float>(lowering: &mut Lowering, step: &MaxPool) {
     let MaxPool { planes, windows, input, values, indices } = *step;
     let spacing: usize = windows.iter().map(|window| window.stride).product();
     let planes = Planes::new(planes, &windows, Bands::of_outputs(&windows, BAND / spacing));

@@ -2,8 +2,8 @@
 //!
 //! Nothing is unfolded. A dense convolution is a matrix product whose vectors run along channels
 //! and whose other operand is read from a padded copy of the image, through tables of offsets.
-//! Depthwise convolution and pooling have vectors that run across planes. Either way, small
-//! planes and odd strides waste no lanes.
+//! Depthwise convolution and pooling have vectors that run across planes or, where the processor
+//! can shuffle freely, along them. Either way, small planes and odd strides waste few lanes.
 
 mod bands;
 mod dense;
@@ -12,16 +12,17 @@ mod forward;
 mod input_gradient;
 mod lanes;
 mod max_pool;
+#[cfg(target_arch = "x86_64")]
+mod shuffled;
 #[cfg(test)]
 mod tests;
+mod unpool;
 mod weight_gradient;
-
-pub(super) use max_pool::lower as lower_max_pool;
 
 use super::product;
 use super::schedule::Lowering;
 use super::simd::Float;
-use crate::plan::{Conv, Gemm, Matrix};
+use crate::plan::{Conv, Gemm, Matrix, MaxPool, Unpool};
 use crate::primitive::{ConvPass, Window};
 
 /// The points in an input plane, in an output plane, and in a window.
@@ -44,6 +45,22 @@ pub(super) fn lower_conv<T: Float>(lowering: &mut Lowering, conv: &Conv) {
         ConvPass::InputGradient => input_gradient::lower(lowering, dense),
         ConvPass::WeightGradient => weight_gradient::lower(lowering, dense),
     }
+}
+
+pub(super) fn lower_max_pool<T: Float>(lowering: &mut Lowering, step: &MaxPool) {
+    #[cfg(target_arch = "x86_64")]
+    if shuffled::lower_max_pool(lowering, step) {
+        return;
+    }
+    max_pool::lower::<T>(lowering, step);
+}
+
+pub(super) fn lower_unpool<T: Float>(lowering: &mut Lowering, step: &Unpool) {
+    #[cfg(target_arch = "x86_64")]
+    if shuffled::lower_unpool(lowering, step) {
+        return;
+    }
+    unpool::lower::<T>(lowering, step);
 }
 
 /// With fewer points in a plane, a product for each image wastes too much of its last vector.

@@ -127,6 +127,9 @@ fn convolutions_of_many_channels_or_images() {
     check_conv(DType::F32, [1, 2, 1, 66, 67], line(window(5, 2, 1, 1, 0)));
     check_conv(DType::F32, [1, 1, 1, 2, 390], line(window(5, 2, 2, 1, 1)));
     check_conv(DType::F32, [1, 67, 1, 2, 3], square(window(13, 4, 2, 1, 0)));
+    for inputs in [8, 16, 21, 32, 33] {
+        check_conv(DType::F32, [1, 3, 1, inputs, 5], square(window(9, 3, 2, 1, 1)));
+    }
     check_conv(DType::F32, [5, 1, 1, 1, 16], square(window(28, 8, 2, 1, 3)));
 }
 
@@ -201,7 +204,22 @@ fn pooling_of_every_geometry() {
             (random.pick(&FLOATS), 1 + random.below(20), random_windows(random));
         check_pooling(random, dtype, planes, windows);
     }
-    check_pooling(random, DType::F32, 9, square(window(70, 3, 2, 1, 1)));
-    check_pooling(random, DType::F32, 100, square(window(14, 2, 1, 1, 0)));
-    check_pooling(random, DType::F32, 2, line(window(3000, 2, 1, 2, 1200)));
+}
+
+/// `f32` is shuffled along its planes where the processor allows it, and `f64` never is.
+#[test]
+fn pooling_of_planes_that_fill_many_vectors() {
+    let random = &mut Random(3);
+    for dtype in [DType::F32, DType::F64] {
+        check_pooling(random, dtype, 9, square(window(70, 3, 2, 1, 1)));
+        check_pooling(random, dtype, 100, square(window(14, 2, 1, 1, 0)));
+        check_pooling(random, dtype, 2, line(window(3000, 2, 1, 2, 1200)));
+    }
+    for _ in 0..60 {
+        let mut windows = random_windows(random);
+        let [input, taps, stride, dilation] = [60, 4, 5, 3].map(|limit| 1 + random.below(limit));
+        windows[2] = window(10 + input, taps, stride, dilation, random.below(4));
+        let planes = 1 + random.below(9);
+        check_pooling(random, DType::F32, planes, windows);
+    }
 }
