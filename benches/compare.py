@@ -1,6 +1,6 @@
 """Time pergrad beside PyTorch, Opacus and JAX.
 
-    scripts/compare                                   mlp, cnn and gpt; about 15 minutes
+    scripts/compare                                   mlp, cnn and gpt; about 20 minutes
     scripts/compare --workload gpt --peer pergrad --reuse      against the peers' saved times
     scripts/compare --device cuda --scale 16 --task norms clipped-sum
 
@@ -18,6 +18,7 @@ import json
 import math
 import os
 import signal
+import statistics
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -44,6 +45,8 @@ CPU_CHUNK = {("mlp", peer): 32 for peer in ("torch-func", "torch-compile", "opac
 # Keep freed memory and use huge pages, or page faults dominate the peers' CPU times.
 ALLOCATOR = "glibc.malloc.hugetlb=1:glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=68719476736"
 TOLERANCE = 1e-3
+# A peer whose first time is within this factor of the fastest peer's runs every round.
+LEADING = 1.25
 
 
 def spawn(command: list[str], env: dict[str, str], timeout: float) -> Record:
@@ -148,12 +151,31 @@ class Race:
             print(report.line(records[-1]), file=sys.stderr, flush=True)
             if "tying" in records[-1].get("detail", ""):
                 yield from self.cell(UNTIED, task, [peer])
+        self.rematch(workload, task, records)
         # The tuned allocator raises a peer's peak, so the leanest are measured again without it.
-        timed = [r for r in records if r["status"] == "ok" and r["peer"] in report.others(records)]
+        timed = report.ranked(records, workload, task)
         for record in sorted(timed, key=lambda r: r["peak_mib"])[: 2 * (self.args.device == "cpu")]:
             again = self.run(replace(self.case(workload, task, record["peer"]), steps=0), False)
             record["peak_mib"] = min(record["peak_mib"], again.get("peak_mib", math.inf))
         yield from records
+
+    def rematch(self, workload: str, task: str, records: list[Record]) -> None:
+        """Time pergrad and the leading peers again in turn, so that a slow spell favours nobody."""
+        finished = report.timed(records, workload, task)
+        peers = report.ranked(records, workload, task)
+        leading = [r for r in peers if r["median_ms"] <= LEADING * peers[0]["median_ms"]]
+        runners = [finished[name] for name in (OWN, EXPORTED) if name in finished] + leading
+        for record in runners:
+            record["rounds"] = {key: [record[key]] for key in ("median_ms", "first_s")}
+        for record in runners * (self.args.rounds - 1):
+            again = self.checked(self.case(workload, task, record["peer"]))
+            print(report.line(again), file=sys.stderr, flush=True)
+            if again["status"] != "ok":
+                record |= again
+                continue
+            for key, figures in record["rounds"].items():
+                figures.append(again[key])
+                record[key] = statistics.median(figures)
 
     def gemm_rates(self) -> dict[str, float]:
         """GFLOP/s of a large square product, in each library."""
@@ -180,6 +202,7 @@ def arguments() -> argparse.Namespace:
     add("--sequence", type=int, default=SEQUENCE, help="positions in each example of gpt")
     add("--chunk", type=int, help="the peers' examples per pass, for norms and clipped-sum")
     add("--steps", type=int, default=5, help="fewest timed steps")
+    add("--rounds", type=int, default=3, help="times that pergrad and the leading peers are run")
     add("--timeout", type=float, default=300, help="seconds per case")
     add("--reuse", action="store_true", help="take what is not run now from the saved records")
     add("--fastest", type=int, metavar="N", help="run each cell's N fastest peers, as saved")
@@ -191,8 +214,8 @@ def arguments() -> argparse.Namespace:
     args = parser.parse_args()
     if args.publish and args.reuse:
         parser.error("a published table comes from one run, so --publish excludes --reuse")
-    if min(args.threads, args.scale, args.sequence, args.steps) < 1:
-        parser.error("--threads, --scale, --sequence and --steps must be at least 1")
+    if min(args.threads, args.scale, args.sequence, args.steps, args.rounds) < 1:
+        parser.error("--threads, --scale, --sequence, --steps and --rounds must be at least 1")
     name = f"{args.device}-{args.threads}-threads-scale-{args.scale}-sequence-{args.sequence}.json"
     args.json = args.json or args.folder / name
     return args
