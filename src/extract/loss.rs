@@ -5,6 +5,7 @@ use crate::array::TensorType;
 use crate::data::Target;
 use crate::error::{Result, ensure, error};
 use crate::graph::Tensor;
+use crate::onnx;
 
 named! {
     /// The loss of one example, from the model's first output.
@@ -22,6 +23,21 @@ named! {
 }
 
 impl Loss {
+    /// Models that are exported for serving often end in the function that this loss begins with.
+    pub(super) fn warn_unless_logits(self, file: &onnx::File) {
+        let operator = match self {
+            Self::CrossEntropy => "Softmax",
+            Self::Bce => "Sigmoid",
+            Self::Mse | Self::Output => return,
+        };
+        if file.ends_in(operator) {
+            tracing::warn!(
+                "the model ends in a {operator}, and --loss {self} applies a second one, so these are \
+                 not the usual gradients; export the model without it, so that it returns logits"
+            );
+        }
+    }
+
     /// What the data must hold for an output of this type, which is that of a batch of one.
     pub(super) fn target(self, output: &TensorType) -> Result<Target> {
         if !output.dtype.is_float() {

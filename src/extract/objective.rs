@@ -36,6 +36,7 @@ impl Objective {
         match &files {
             ModelFiles::Onnx(file) => {
                 file.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+                job.loss.into_iter().for_each(|loss| loss.warn_unless_logits(file));
                 warn_if_loading_exceeds_memory(job, file, store.device());
                 if job.max_length.is_some() {
                     tracing::warn!("--max-length has no effect on an ONNX model");

@@ -145,6 +145,11 @@ impl File {
         &self.outputs
     }
 
+    /// Whether the first output is the result of this operator.
+    pub(crate) fn ends_in(&self, operator: &str) -> bool {
+        self.document.last_computation().is_some_and(|node| node.is(operator))
+    }
+
     /// The stored tensors, parameters and constants alike, in the file's order.
     pub(crate) fn initializers(&self) -> &[Initializer] {
         &self.initializers

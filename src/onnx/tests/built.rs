@@ -305,6 +305,17 @@ fn a_file_for_one_example_shows_where_several_would_mix() -> Result<()> {
 }
 
 #[test]
+fn the_last_operator_is_seen_through_moves_and_through_nothing_else() -> Result<()> {
+    for (last, expected) in [("Flatten", true), ("Identity", true), ("Log", false)] {
+        let nodes =
+            vec![node("Softmax", "x", "p"), node(last, "p", "y"), node("Sigmoid", "x", "unused")];
+        let file = open(&model(&[-1, 4], vec![], nodes))?;
+        assert_eq!([file.ends_in("Softmax"), file.ends_in("Sigmoid")], [expected, false], "{last}");
+    }
+    Ok(())
+}
+
+#[test]
 fn wrong_inputs_are_errors_whatever_the_batch() -> Result<()> {
     for batch in [-1, 1, 2] {
         let stored = vec![floats("w", &[3, 1], &[1.0; 3])];
