@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
 use std::path::Path;
 
+use super::Shard;
 use super::pending::Pending;
 use super::settings::Settings;
 use crate::array::{Array, ArrayFile, DType, TensorType, header};
@@ -14,6 +15,8 @@ const FORMAT: (&str, &str) = ("pergrad.format", "gradients");
 const VERSION_KEY: &str = "pergrad.format_version";
 const VERSION: u32 = 1;
 
+/// The settings in which the shards of one job differ.
+pub(super) const SHARD_KEYS: [&str; 2] = ["shard", "first_example"];
 const NON_FINITE_KEYS: [&str; 2] = ["non_finite_count", "non_finite"];
 
 /// The examples whose loss or gradient is not finite, which sums and means leave out.
@@ -156,6 +159,7 @@ impl Layout {
 
 impl<'a> Writer<'a> {
     pub fn create(pending: &'a Pending, layout: Layout) -> Result<Self> {
+        spare_other_shard(pending.name(), &layout.settings)?;
         Ok(Self { file: pending.create(layout.len())?, pending, layout })
     }
 
@@ -228,5 +232,21 @@ impl<'a> Writer<'a> {
         let outcome =
             self.file.seek(SeekFrom::Start(position)).and_then(|_| access(&mut self.file));
         outcome.map_err(|cause| self.pending.failed(&cause))
+    }
+}
+
+/// Shards that are all given one name would each replace the one before, and only the merge would tell.
+fn spare_other_shard(path: &Path, own: &Settings) -> Result<()> {
+    let shard_of = |settings: &Settings| settings.get("shard")?.parse::<Shard>().ok();
+    let Some(shard) = shard_of(own) else { return Ok(()) };
+    let Ok(Some(Gradients { settings, .. })) = Gradients::open_if_one(path) else { return Ok(()) };
+    let shared = |all: &Settings| all.without(&SHARD_KEYS).without(&[FORMAT.0, VERSION_KEY]);
+    match shard_of(&settings).filter(|other| other.count == shard.count && *other != shard) {
+        Some(other) if shared(&settings) == shared(own) => {
+            let advice = shard.file_name(path);
+            Err(error!(InvalidArgument, "{} holds shard {other} of this job", path.display())
+                .help(format_args!("give each shard its own -o, such as {}", advice.display())))
+        }
+        _ => Ok(()),
     }
 }

@@ -2,13 +2,11 @@
 
 use std::path::Path;
 
-use super::file::{Contents, Gradients, Layout, NonFinite, Writer};
+use super::file::{Contents, Gradients, Layout, NonFinite, SHARD_KEYS, Writer};
 use super::pending::Pending;
 use super::{Output, Shard, Summary};
 use crate::array::DType;
 use crate::error::{Result, ensure, error};
-
-const SHARD_KEYS: [&str; 2] = ["shard", "first_example"];
 
 /// How many elements are copied at a time.
 const CHUNK: usize = 1 << 22;
