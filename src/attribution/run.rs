@@ -7,11 +7,11 @@ use super::index::Index;
 use super::ranking::Ranking;
 use super::{Method, Scoring, exact, projected};
 use crate::data::Source;
-use crate::error::{Result, error};
-use crate::extract::{Gradients, Job, Loaded, NonFinite, Objective, Pending, Settings, Summary};
-
-/// The settings of a saved projection that a query's gradient must share.
-const SHARED: [&str; 4] = ["model_fingerprint", "parameters", "loss", "normalize"];
+use crate::error::{Error, Result, error};
+use crate::extract::{
+    Gradients, Job, Loaded, ModelFiles, NonFinite, Objective, Pending, Settings, Summary,
+};
+use crate::runtime::Store;
 
 /// The indices of the examples whose loss or gradient is not finite.
 #[derive(Default)]
@@ -44,18 +44,14 @@ impl Job {
         }
 
         let pending = Pending::claim(path.as_ref())?;
-        let store = &mut job.open_store()?;
-        let objective = &Objective::open(job, store)?;
         let sources = [&job.data].into_iter().chain(&scoring.queries);
         pending.spare(sources.flat_map(Source::paths))?;
+        let store = &mut job.open_store()?;
+        let objective = &match &saved {
+            Some(saved) => objective_of(saved, job, store)?,
+            None => Objective::open(job, store)?,
+        };
         pending.spare(&objective.paths)?;
-        if let Some(Gradients { settings, .. }) = &saved {
-            let own = Settings::of_model(job, objective, store)?;
-            own.only(&SHARED).expect_same(&settings.only(&SHARED), || {
-                error!(InvalidArgument, "{} was projected differently", job.data.path.display())
-                    .help("use the model and flags that it was extracted with")
-            })?;
-        }
         let (loaded, mut not_finite) = (Loaded { job, objective, store }, NotFinite::default());
         let (examples, ranking) =
             rank(loaded, scoring, index.as_ref(), pending.folder(), &mut not_finite)?;
@@ -69,6 +65,27 @@ impl Job {
         }
         Ok(Summary::new(examples, 0, NonFinite::of(not_finite.training)))
     }
+}
+
+/// The job's objective, if a query's gradient under it can be compared with a saved projection.
+fn objective_of(saved: &Gradients<'_>, job: &Job, store: &mut Store) -> Result<Objective> {
+    let expect_same = |own: Settings, keys: &[&str]| {
+        own.only(keys).expect_same(&saved.settings.only(keys), || {
+            error!(InvalidArgument, "{} was projected differently", job.data.path.display())
+                .help("use the model and flags that it was extracted with")
+        })
+    };
+    // This comes first, as another model may not even have the parameters that the file names.
+    let files = ModelFiles::open(&job.model)?;
+    expect_same(Settings::of_files(job, &files.paths())?, &["model_fingerprint"])?;
+    let objective = Objective::new(files, job, store)?;
+    let own = Settings::of_objective(job, &objective, store)?;
+    expect_same(own, &["parameters", "loss", "normalize"]).map(|()| objective)
+}
+
+/// The data's readers know the flag for labels only by the name that it has for the training set.
+fn about_queries(error: Error) -> Error {
+    Error::new(error.kind(), error.to_string().replace("`--labels ", "`--query-labels "))
 }
 
 /// The number of training examples, and their ranking. Projections go in `folder` unless `saved`.
@@ -88,7 +105,7 @@ fn rank(
         let mut source = source.clone();
         source.normalize = source.normalize.or(job.data.normalize);
         source.target = source.target.or(job.data.target.clone());
-        objective.examples(loaded.store, &source)
+        objective.examples(loaded.store, &source).map_err(about_queries)
     };
     let queries = scoring.queries.as_ref().map(open).transpose()?;
     let queries = queries.as_deref();

@@ -91,11 +91,22 @@ impl<'a> Gradients<'a> {
     }
 
     pub fn open(path: &'a Path) -> Result<Self> {
-        let (arrays, name) = (ArrayFile::open(path)?, path.display());
+        let name = path.display();
         let foreign = || {
             error!(Format, "{name} is not a file of gradients")
                 .help("`pergrad extract` and `pergrad demo` write those")
         };
+        if !path.exists() && Pending::has_progress(path) {
+            return Err(error!(Io, "{name} is not finished")
+                .help("wait for its job; if that has stopped, repeat it with --resume"));
+        }
+        let mut start = [0; 9];
+        // The header of a safetensors file is a JSON object, after its length.
+        if File::open(path).and_then(|mut it| it.read_exact(&mut start)).is_ok() && start[8] != b'{'
+        {
+            return Err(foreign());
+        }
+        let arrays = ArrayFile::open(path)?;
         let version = arrays.metadata(VERSION_KEY).and_then(|text| text.parse::<u32>().ok());
         let version = version.filter(|_| arrays.metadata(FORMAT.0) == Some(FORMAT.1));
         if let newer @ (0 | 2..) = version.ok_or_else(foreign)? {

@@ -49,6 +49,7 @@ pub use shard::Shard;
 
 pub(crate) use file::{Gradients, NonFinite};
 pub(crate) use gram::Blocks;
+pub(crate) use model_files::ModelFiles;
 pub(crate) use named::named;
 pub(crate) use objective::Objective;
 pub(crate) use overlap::overlap;

@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::onnx;
 use crate::pretrained::Checkpoint;
 
-pub(super) enum ModelFiles {
+pub(crate) enum ModelFiles {
     Onnx(Box<onnx::File>),
     Pretrained(Box<Checkpoint>),
 }

@@ -32,7 +32,10 @@ enum Model {
 
 impl Objective {
     pub fn open(job: &Job, store: &mut Store) -> Result<Self> {
-        let files = ModelFiles::open(&job.model)?;
+        Self::new(ModelFiles::open(&job.model)?, job, store)
+    }
+
+    pub fn new(files: ModelFiles, job: &Job, store: &mut Store) -> Result<Self> {
         match &files {
             ModelFiles::Onnx(file) => {
                 file.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));

@@ -38,9 +38,7 @@ impl Pending {
             return Err(error!(Io, "cannot write {}: it is not a file", path.display())
                 .help("give -o the name of a file"));
         }
-        let mut folder = destination.clone().into_os_string();
-        folder.push(".partial");
-        let (name, folder) = (path.to_owned(), PathBuf::from(folder));
+        let (name, folder) = (path.to_owned(), folder_for(&destination));
         let was_abandoned = folder.exists();
         match lock(&folder) {
             Ok(lock) => Ok(Self { name, destination, folder, lock, was_abandoned }),
@@ -50,6 +48,11 @@ impl Pending {
             }
             Err(TryLockError::Error(cause)) => Err(unwritable(path, &cause)),
         }
+    }
+
+    /// Whether a job has recorded that it is on its way to writing `path`.
+    pub fn has_progress(path: &Path) -> bool {
+        folder_for(path).join(PROGRESS).exists()
     }
 
     /// Refuses to replace one of the job's own inputs.
@@ -139,6 +142,12 @@ impl Drop for Pending {
             let _ = fs::remove_dir(&self.folder);
         }
     }
+}
+
+fn folder_for(destination: &Path) -> PathBuf {
+    let mut folder = destination.as_os_str().to_owned();
+    folder.push(".partial");
+    folder.into()
 }
 
 fn lock(folder: &Path) -> Result<File, TryLockError> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use xxhash_rust::xxh3::Xxh3;
 
@@ -25,10 +25,23 @@ pub(crate) struct Settings(pub BTreeMap<String, String>);
 impl Settings {
     /// What decides the gradient of any example.
     pub fn of_model(job: &Job, objective: &Objective, store: &Store) -> Result<Self> {
+        let mut settings = Self::of_files(job, &objective.paths)?;
+        settings.0.extend(Self::of_objective(job, objective, store)?.0);
+        Ok(settings)
+    }
+
+    /// The part that is known before the model is loaded from these `paths`.
+    pub fn of_files(job: &Job, paths: &[PathBuf]) -> Result<Self> {
+        let mut settings = Self::default();
+        settings.set("model", job.model.display());
+        settings.set("model_fingerprint", fingerprint(paths)?);
+        Ok(settings)
+    }
+
+    /// The rest.
+    pub fn of_objective(job: &Job, objective: &Objective, store: &Store) -> Result<Self> {
         let mut settings = Self::default();
         let names = objective.parameters.iter().map(|&parameter| store.name(parameter));
-        settings.set("model", job.model.display());
-        settings.set("model_fingerprint", fingerprint(&objective.paths)?);
         settings.set("parameters", serde_json::json!(names.collect::<Result<Vec<_>>>()?));
         settings.set("loss", objective.loss);
         settings.set("precision", job.precision);

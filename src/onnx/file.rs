@@ -203,13 +203,24 @@ fn check_tensors(
 
 /// Recognises the files that people take for an ONNX model.
 fn advice_on_format(bytes: &[u8]) -> Option<&'static str> {
+    // A zip file begins with the name of its first member.
+    let names_an_array = bytes.windows(4).take(256).any(|part| part == b".npy");
+    let is_zip = bytes.starts_with(b"PK\x03\x04");
     Some(match bytes {
+        _ if is_zip && names_an_array
+            || bytes.starts_with(b"\x93NUMPY")
+            || bytes.starts_with(b"PAR1") =>
+        {
+            "this looks like data: the model comes first, and then the data"
+        }
         [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => {
             "this looks like a PyTorch checkpoint: load it, and call `torch.onnx.export`"
         }
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => {
-            "this looks like safetensors, which holds no graph: call `torch.onnx.export`"
+            "this looks like safetensors, which holds no graph: name the folder of a Hugging Face \
+             model, or call `torch.onnx.export`"
         }
+        [b'{', ..] => "this looks like JSON: for a Hugging Face model, name its folder",
         _ if bytes.starts_with(b"version https://git-lfs") => {
             "this is a Git LFS pointer: fetch the model with `git lfs pull`"
         }

@@ -27,6 +27,10 @@ impl Model {
         max_length: Option<usize>,
     ) -> Result<Box<dyn Examples>> {
         let encoder = Encoder::new(checkpoint, max_length)?;
+        let flags = [("--target", source.target.is_some()), ("--labels", source.labels.is_some())];
+        for (flag, _) in flags.into_iter().filter(|flag| flag.1 && encoder.labels.is_none()) {
+            tracing::warn!("{flag} has no effect on a language model, whose target is its text");
+        }
         Ok(Box::new(Tokenised::new(encoder, &Texts::open(source)?)?))
     }
 }

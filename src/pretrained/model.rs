@@ -72,6 +72,8 @@ impl Model {
     #[track_caller]
     pub fn forward<'g>(&self, ids: Tensor<'g>, mask: Option<Tensor<'g>>) -> Tensor<'g> {
         ids.op("forward", || {
+            let products = self.dtype;
+            ensure!(products.is_float(), DType, "`with_products_in` needs a float, got {products}");
             let most = self.network.limits().positions;
             ensure!(
                 ids.rank() == 2 && (1..=most).contains(&ids.extent(1)),

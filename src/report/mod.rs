@@ -115,7 +115,8 @@ fn samples(
             true => format!("if they were extracted with `--limit {total}`, pass that here too"),
             false => "pass the data that they were extracted from".to_owned(),
         };
-        let error = error!(Shape, "{name} has {len} examples, but {gradients} is about {total}");
+        let error =
+            error!(Shape, "{name} has {len} examples, but {gradients} was taken on {total}");
         return Err(error.help(help));
     }
     if is_same == Some(false) {

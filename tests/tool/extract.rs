@@ -363,6 +363,12 @@ fn a_reading_of_the_data_that_may_surprise_gets_a_warning() {
 }
 
 #[test]
+fn a_language_model_warns_that_it_takes_no_target() {
+    let line = "extract . texts.jsonl --target text --device cpu -o out";
+    Scratch::with_texts("gpt2", &["a dog"]).expect(line, 0, &["warning: --target has no effect"]);
+}
+
+#[test]
 fn a_token_outside_the_vocabulary_is_traced_to_its_example() {
     let scratch = Scratch::with_case("tied_embedding");
     let data = scratch.load("data.safetensors");

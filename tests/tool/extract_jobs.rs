@@ -136,6 +136,8 @@ fn shards_merge_into_what_one_job_gives() {
     scratch.expect(&format!("{job} --shard 0/3 -o s1"), 1, &["s1 holds shard 1/3 of this job"]);
     scratch.expect(&format!("{job} --shard 1/2 -o half"), 0, &[]);
     scratch.expect(&format!("{job} --shard 1/3 --seed 1 -o reseeded"), 0, &[]);
+    std::fs::create_dir(scratch.path("running.partial")).unwrap();
+    std::fs::write(scratch.path("running.partial/progress"), "").unwrap();
     for (shards, phrase) in [
         ("s0 s2", "missing: 1/3"),
         ("s0 s1 s2 s1", "shard 1/3 is repeated"),
@@ -143,6 +145,8 @@ fn shards_merge_into_what_one_job_gives() {
         ("s0 reseeded s2", "`seed` is 0 there, and 1 here"),
         ("s0 whole", "whole is not a shard"),
         ("s0 data.safetensors", "not a file of gradients"),
+        ("s0 model.onnx", "not a file of gradients"),
+        ("s0 running", "running is not finished"),
     ] {
         scratch.expect(&format!("merge {shards} -o refused"), 1, &[phrase]);
     }

@@ -236,6 +236,10 @@ fn mixed_precision_stays_close(on: Target) -> Result<()> {
         assert_eq!(difference(&actual, &expected, 0.05), None);
         assert!(difference(&actual, &expected, 1e-5).is_some(), "nothing was rounded");
     }
+    let integers = model.clone().with_products_in(DType::I32);
+    let logits = Program::new(|_, [ids]| [integers.forward(ids, None)])
+        .run(&mut store, Array::zeros(DType::I64, &[1, 2])?);
+    crate::common::assert_fails(logits, pergrad::ErrorKind::DType, &["`with_products_in`"]);
     Ok(())
 }
 

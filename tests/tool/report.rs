@@ -212,7 +212,7 @@ fn a_shard_shows_its_own_examples_and_other_data_is_refused() -> Result<()> {
     assert_reads(&html, &["#2 norm 2.00 loss 2.00 label 2 age 12.5 #1", "label 1 age 11 "]);
 
     let shorter = report.clone().data(folder.table("age,y\n10,0\n11,1\n")).html();
-    assert_fails(shorter, ErrorKind::Shape, &["has 2 examples", "is about 3"]);
+    assert_fails(shorter, ErrorKind::Shape, &["has 2 examples", "was taken on 3"]);
     let longer = folder.table(&format!("{rows}13,0\n"));
     assert_fails(report.clone().data(longer.clone()).html(), ErrorKind::Shape, &["--limit 3"]);
     assert_eq!(report.data(longer.limit(3)).html()?, html);

@@ -233,7 +233,11 @@ fn mistakes_are_named_and_leave_no_file() {
     {
         scratch.expect(&format!("extract {FILES} --device cpu {flags} -o {name}"), 0, &[]);
     }
+    scratch.save("unlabelled", [("x", &random(&[2, 12], 0))]);
+    std::fs::copy(crate::fixture("onnx/cases/lora/model.onnx"), scratch.path("lora.onnx")).unwrap();
     for (arguments, status, phrase) in [
+        (format!("{FILES} --query unlabelled"), 1, "`--query-labels FILE`"),
+        ("lora.onnx index --self".to_owned(), 1, "the model's files differ"),
         (FILES.to_owned(), 2, "--self"),
         (format!("{FILES} --self --query data.safetensors"), 2, "cannot be used with"),
         (format!("{FILES} --self --method cosine"), 2, "cosine with itself"),

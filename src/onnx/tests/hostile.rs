@@ -71,10 +71,12 @@ fn a_snapshot_of_the_hub_cache_may_link_to_its_blobs() -> Result<()> {
 fn other_files_are_told_from_models() {
     let folder = tempfile::tempdir().unwrap();
     let whole = std::fs::read("tests/fixtures/onnx/cases/lstm/model.onnx").unwrap();
-    let cases: [(&[u8], &str); 6] = [
+    let cases: [(&[u8], &str); 8] = [
         (b"", "it is empty"),
         (&whole[..whole.len() / 2], "cut short"),
         (b"PK\x03\x04 archive", "PyTorch checkpoint"),
+        (b"PK\x03\x04 x.npy", "the model comes first"),
+        (b"{\"model_type\": \"gpt2\"}", "name its folder"),
         (b"\x02\0\0\0\0\0\0\0{}", "safetensors"),
         (b"version https://git-lfs.github.com/spec/v1", "git lfs pull"),
         (&[0x42, 0].repeat((1 << 22) + 1), "more than 4194304 fields"),
