@@ -55,18 +55,24 @@ impl Report {
         Self { top: examples, ..self }
     }
 
-    /// The whole page.
-    pub fn html(&self) -> Result<String> {
+    /// Refuses settings that no file could make right. Making the page does this first.
+    pub fn validate(&self) -> Result<()> {
         let top = self.top;
         ensure!(
             (1..=MAX_TOP).contains(&top),
             InvalidArgument,
-            "a report shows from 1 to {MAX_TOP} examples, not {top}"
+            "--top must be from 1 to {MAX_TOP}, got {top}"
         );
+        self.data.iter().try_for_each(Source::check)
+    }
+
+    /// The whole page.
+    pub fn html(&self) -> Result<String> {
+        self.validate()?;
         let file = Gradients::open(&self.gradients)?;
         let measures = Measures::read(&file)?;
         let statistics = Statistics::new(&measures);
-        let rows = statistics.largest(top);
+        let rows = statistics.largest(self.top);
         let examples: Vec<_> = rows.iter().map(|row| measures.first_example + row).collect();
         let samples = self.data.as_ref().map(|data| samples(data, &file, &measures, &examples));
         let samples = samples.transpose()?;

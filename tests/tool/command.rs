@@ -74,7 +74,8 @@ fn devices_lists_what_there_is_and_says_why_not() {
 #[test]
 fn wrong_usage_exits_2_and_other_failures_1() {
     let file = "Cargo.toml/under-a-file";
-    let cases: [(&[&str], i32, &str); 5] = [
+    let cases: [(&[&str], i32, &str); 6] = [
+        (&["report", "absent", "--top", "1001", "-o", "page"], 2, "--top must be from 1 to 1000"),
         (&["train"], 2, "unrecognized subcommand"),
         (&["demo", "--device", "gpu"], 2, "not auto, cpu, cuda or cuda:N"),
         (&["demo", "--threads", "0"], 2, "--threads"),

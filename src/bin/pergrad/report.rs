@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use pergrad::data::Source;
 use pergrad::report::Report;
 
-use crate::Result;
+use crate::{Result, WrongUsage};
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -36,8 +36,8 @@ pub struct Arguments {
     limit: Option<NonZeroUsize>,
 
     /// How many examples to show [default: 24]
-    #[arg(long, value_name = "K", value_parser = clap::value_parser!(u16).range(1..=1000))]
-    top: Option<u16>,
+    #[arg(long, value_name = "K")]
+    top: Option<usize>,
 }
 
 pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
@@ -48,6 +48,8 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
         limit.map(NonZeroUsize::get).into_iter().fold(source, Source::limit)
     });
     let report = data.fold(Report::new(gradients), Report::data);
-    top.map(usize::from).into_iter().fold(report, Report::top).save(output)?;
+    let report = top.iter().copied().fold(report, Report::top);
+    report.validate().map_err(WrongUsage)?;
+    report.save(output)?;
     Ok(writeln!(out, "wrote {}", output.display())?)
 }
