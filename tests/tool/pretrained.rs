@@ -278,6 +278,27 @@ fn training_an_adapter_lowers_the_loss_and_spares_the_base() -> Result<()> {
 }
 
 #[test]
+fn saved_weights_replace_a_checkpoints_own() -> Result<()> {
+    for name in ["gpt2", "llama", "bert"] {
+        let (copy, ids) = (Copied::of(name), Array::new(&[1, 3], &[5i64, 6, 7])?);
+        let logits = |store: &mut Store, model: &Model| {
+            Program::new(|_, [ids]| [model.forward(ids, None)]).run(store, &ids)
+        };
+        let [mut store, mut again] = [Store::new(Device::Cpu)?, Store::new(Device::Cpu)?];
+        let model = Model::load(&mut store, copy.path())?;
+        let before = logits(&mut store, &model)?;
+        let optimizer = Optimizer::with(Adam::new(), 0.01).build(&mut store, model.parameters())?;
+        Program::new(|_, [ids]| [optimizer.minimize(model.forward(ids, None).sum()).done()])
+            .run(&mut store, &ids)?;
+        store.save_weights(copy.path().join("model.safetensors"))?;
+        let reloaded = Model::load(&mut again, copy.path())?;
+        let after = logits(&mut store, &model)?;
+        assert!(after != before && logits(&mut again, &reloaded)? == after, "{name}");
+    }
+    Ok(())
+}
+
+#[test]
 fn vocabulary_files_tokenise_as_in_transformers() -> Result<()> {
     let all = read_json(&folder("tokens.json"));
     for case in all["cases"].as_array().unwrap() {
