@@ -1,11 +1,35 @@
-//! Rust's operators on tensors. Integer `/` and `%` truncate, and give 0 for a divisor of 0.
+//! Rust's operators on tensors.
 
 use std::ops::{Add, BitAnd, BitOr, BitXor, Div, Mul, Neg, Not, Rem, Sub};
 use std::ops::{AddAssign, DivAssign, MulAssign, SubAssign};
 
 use super::Operand;
+use crate::error::{ensure, error};
 use crate::graph::Tensor;
 use crate::primitive::{Binary, Unary};
+
+impl<'g> Tensor<'g> {
+    /// The quotient of integers, rounded towards zero. A divisor of 0 gives 0.
+    #[track_caller]
+    pub fn div_trunc(self, divisor: impl Operand<'g>) -> Self {
+        self.op("div_trunc", || {
+            ensure!(self.dtype().is_integer(), DType, "expected integers, got {self:?}");
+            Ok(self.binary("div_trunc", Binary::Div, divisor))
+        })
+    }
+
+    #[track_caller]
+    fn operator(self, name: &'static str, op: Binary, other: impl Operand<'g>) -> Self {
+        self.op(name, || {
+            // `correct.sum() / 100.0` reads as a division of floats, and would give an accuracy of 0.
+            if op == Binary::Div && self.dtype().is_integer() {
+                return Err(error!(DType, "`/` would truncate the integers {self:?}")
+                    .help("convert them with `cast(DType::F32)` first, or use `div_trunc`"));
+            }
+            Ok(self.binary(name, op, other))
+        })
+    }
+}
 
 macro_rules! binary_operators {
     ($($trait:ident $method:ident $op:ident,)+) => {$(
@@ -14,7 +38,7 @@ macro_rules! binary_operators {
 
             #[track_caller]
             fn $method(self, other: T) -> Self {
-                self.binary(stringify!($method), Binary::$op, other)
+                self.operator(stringify!($method), Binary::$op, other)
             }
         }
 

@@ -258,7 +258,7 @@ impl Optimizer {
             clip_jointly(&mut gradients, &masks, bound);
         }
 
-        let (updates, skipped) = (calls / period, g.read(self.skipped));
+        let (updates, skipped) = (calls.div_trunc(period), g.read(self.skipped));
         writes.extend(self.count_skipped(skipped, chosen, due));
         let rate = schedule.rate(updates.cast(DType::F64));
         let steps = (updates - skipped + 1.0).cast(DType::F64);

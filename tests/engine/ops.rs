@@ -55,7 +55,7 @@ const FUNCTIONS: &[(&str, Function)] = &[
         (x[0].lt(x[1]) & x[0].ne(2.0)) | (x[0].ge(3.0) ^ !x[1].le(1.0)) | x[0].eq(x[1])
     }),
     ("integers", |_, x| {
-        (x[0] - 9.0) / (x[1] + 1.0) * ((9.0 - x[0]) % (x[1] + 2.0)).abs() + (x[0] ^ x[1])
+        (x[0] - 9.0).div_trunc(x[1] + 1.0) * ((9.0 - x[0]) % (x[1] + 2.0)).abs() + (x[0] ^ x[1])
     }),
     ("permute", |_, x| x[0].permute([2, 0, 1]).reshape([6, 4]).t().reshape([3, 8])),
     ("broadcast", |_, x| x[0].broadcast_to([2, 3, 4])),

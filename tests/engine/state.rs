@@ -134,7 +134,7 @@ fn both_branches_may_write_one_variable(on: Target) -> Result<()> {
     let v = store.variable("v", 6i64)?;
     let mut collatz = Program::new(|g, []| {
         let n = g.read(v);
-        let halve = || v.assign(g.read(v) / 2.0).value();
+        let halve = || v.assign(g.read(v).div_trunc(2.0)).value();
         [g.after([n], || {
             g.cond((n % 2.0).eq(0.0), halve, || v.assign(3.0 * g.read(v) + 1.0).value())
         })]

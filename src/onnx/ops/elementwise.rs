@@ -8,13 +8,16 @@ use crate::array::DType;
 use crate::error::Result;
 use crate::graph::Tensor;
 use crate::onnx::node::missing;
+use crate::primitive::Binary;
 
 pub fn find(name: &str) -> Option<Operator> {
     Some(match name {
         "Add" => one("", |n| Ok(n.input(0)? + n.input(1)?)),
         "Sub" => one("", |n| Ok(n.input(0)? - n.input(1)?)),
         "Mul" => one("", |n| Ok(recognized(n, n.input(0)? * n.input(1)?))),
-        "Div" => one("", |n| Ok(recognized(n, n.input(0)? / n.input(1)?))),
+        "Div" => {
+            one("", |n| Ok(recognized(n, n.input(0)?.binary("div", Binary::Div, n.input(1)?))))
+        }
         "Mod" => one("fmod", modulo),
         "Pow" => one("", power),
         "Sum" => one("", |n| folded(n, |a, b| a + b)),

@@ -130,7 +130,7 @@ fn max_pool<'g>(n: &Node<'_, 'g>) -> Result<Vec<Tensor<'g>>> {
         let added = (pool.slides[axis - 2].before - pool.even[axis - 2]) as f64;
         let stride = if by_columns { size(&shape[2..axis]) } else { size(&shape[axis + 1..]) };
         flat += (rest % wide.extent(axis) as f64 - added) * stride;
-        rest /= wide.extent(axis) as f64;
+        rest = rest.div_trunc(wide.extent(axis) as f64);
     }
     Ok(vec![y.cast(x.dtype()), flat])
 }
