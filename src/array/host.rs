@@ -13,7 +13,7 @@ use crate::error::{Bytes, Result, ensure, error};
 /// A row-major array in host memory, of any [`DType`]: what a run returns.
 ///
 /// It converts from `ndarray` arrays, slices and scalars, and [`view`](Self::view) lends it to
-/// `ndarray` without a copy.
+/// `ndarray` without a copy. Equality compares bits, so NaN equals itself and `0.0` is not `-0.0`.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Array {
     ty: TensorType,

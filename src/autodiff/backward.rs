@@ -202,7 +202,8 @@ impl<'g> Backward<'g> {
             gradient.or(self.zeros_if_unconnected.then_some(zeros)).ok_or_else(|| {
                 error!(Unconnected, "no gradient reaches {}", source.name(graph)).help(
                     "it is unused, or used only through `stop_gradient`, a comparison, an integer \
-                     or an assign;\n      if that is intended, ask for `zeros_if_unconnected(true)`",
+                     or an assign;\n      if that is intended, leave it out, or ask `Backward` for \
+                     `zeros_if_unconnected(true)`",
                 )
             })
         };

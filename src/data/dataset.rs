@@ -84,7 +84,7 @@ impl<const N: usize> Dataset<N> {
     }
 }
 
-/// One pass over a [`Dataset`]. A batch is an array of [`Array`]s; feed it as `&batch`.
+/// One pass over a [`Dataset`]. A batch is an array of [`Array`]s, which a program takes as its inputs.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Batches<'a, const N: usize> {

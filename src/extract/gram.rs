@@ -26,7 +26,7 @@ impl<'a> Blocks<'a> {
 
     /// The bytes needed for two batches like this.
     pub fn needs(&mut self, store: &Store, batch: &[Array]) -> Result<usize> {
-        Ok(self.0.plan(store, &[batch, batch].concat())?.peak_bytes())
+        Ok(self.0.plan(store, [batch, batch].concat())?.peak_bytes())
     }
 
     /// The block for the arrays of two batches, one after the other.

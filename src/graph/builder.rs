@@ -192,19 +192,24 @@ impl Graph {
         if self.has_failed() {
             return None;
         }
-        let outer = self.enter(name, Location::caller());
-        let result = build().map_err(|error| self.fail(error));
-        self.context.replace(outer);
+        let result =
+            self.op_at(name, Location::caller(), || build().map_err(|error| self.fail(error)));
         result.ok().filter(|_| !self.has_failed())
     }
 
-    fn enter(&self, op: &'static str, location: &'static Location<'static>) -> Context {
-        let mut context = self.context.borrow_mut();
-        let outer = context.clone();
-        if !context.inside_op {
-            (context.site.op, context.site.location, context.inside_op) = (op, location, true);
-        }
-        outer
+    /// Puts what `build` builds down to this call of the user's, unless it is part of another op.
+    pub(crate) fn op_at<T>(
+        &self,
+        op: &'static str,
+        location: &'static Location<'static>,
+        build: impl FnOnce() -> T,
+    ) -> T {
+        let enter = |context: &mut Context| {
+            if !context.inside_op {
+                (context.site.op, context.site.location, context.inside_op) = (op, location, true);
+            }
+        };
+        self.with(enter, build)
     }
 
     /// Runs a closure of the user's from within an op, so that its calls get their own locations.

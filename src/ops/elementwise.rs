@@ -7,6 +7,9 @@ use crate::graph::{Op, Tensor};
 use crate::primitive::{Binary, Compare, Unary};
 
 /// A [`Tensor`], or an `f64` that adopts the element type of the tensor that it meets.
+#[diagnostic::on_unimplemented(
+    note = "a number must be an `f64`, such as `2.0`; a variable must be read, with `g.read(variable)`"
+)]
 pub trait Operand<'g>: sealed::Resolve<'g> {}
 
 impl<'g> Operand<'g> for Tensor<'g> {}

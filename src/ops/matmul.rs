@@ -40,8 +40,14 @@ impl Tensor<'_> {
     #[track_caller]
     pub fn linear(self, weight: Self, bias: Option<Self>) -> Self {
         self.op("linear", || {
-            let fits = weight.rank() == 2 && self.shape().last() == Some(&weight.extent(1));
-            ensure!(fits, Shape, "the last axis of {self:?} does not fit the weight {weight:?}");
+            ensure!(
+                weight.rank() == 2,
+                Shape,
+                "expected a weight [outputs, inputs], got {weight:?}"
+            );
+            let inputs = weight.extent(1);
+            let fits = self.shape().last() == Some(&inputs);
+            ensure!(fits, Shape, "expected [.., {inputs}] for the weight {weight:?}, got {self:?}");
             let product = self.matmul(weight.t());
             Ok(bias.map_or(product, |bias| product + bias))
         })

@@ -76,7 +76,11 @@ impl Schedule {
     }
 
     pub(super) fn rate<'g>(&self, updates: Tensor<'g>) -> Tensor<'g> {
-        (self.formula)(updates).cast(DType::F64).reshape([])
+        updates.op("rate", || {
+            let rate = (self.formula)(updates);
+            ensure!(rate.numel() == 1, Shape, "a learning rate must be one number, got {rate:?}");
+            Ok(rate.cast(DType::F64).reshape([]))
+        })
     }
 }
 

@@ -1,5 +1,7 @@
 //! The two programs of a private step: one adds up clipped gradients, the other releases them.
 
+use std::panic::Location;
+
 use super::key::Key;
 use super::noise::gaussian;
 use crate::array::{Array, DType};
@@ -41,12 +43,15 @@ impl<'a> Sums<'a> {
         let variables: Vec<_> = parameters.map(|&p| sum_for(store, p)).collect::<Result<_>>()?;
 
         let pairs: Vec<_> = optimizer.parameters().iter().copied().zip(variables.clone()).collect();
+        let location = Location::caller();
         let accumulate = Program::dynamic(move |g, inputs| {
             let (keep, included) = (inputs[0], inputs[1]);
             let (parameters, sums): (Vec<_>, Vec<_>) =
                 pairs.iter().copied().filter(|&(parameter, _)| is_trainable(g, parameter)).unzip();
             let batch = std::array::from_fn(|index| inputs[2 + index]);
-            let gradients = g.per_example(parameters, batch, |example| loss(g, example));
+            let gradients = g.op_at("build", location, || {
+                g.per_example(parameters, batch, |example| loss(g, example))
+            });
             let clipped = gradients.clipped_sum_of(included, clip_norm);
             let writes = sums.into_iter().zip(clipped).map(|(sum, clipped)| {
                 sum.assign(keep.select(g.read(sum), 0.0) + clipped.cast(DType::F32))

@@ -5,7 +5,7 @@ use std::fmt;
 use super::{Program, Store};
 use crate::array::{Array, DType, Scalar};
 use crate::autodiff::{Backward, GradientSource};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, error};
 use crate::graph::{Graph, Tensor, Variable};
 use crate::primitive::Stream;
 
@@ -88,12 +88,10 @@ pub fn check_gradients(
     let mut worst: Option<GradientReport> = None;
     for (&subject, gradient) in subjects.iter().zip(bench.run(&mut gradient)?) {
         let (source, original) = bench.look_up(subject)?;
-        ensure!(
-            original.dtype() == DType::F64,
-            DType,
-            "{source} is {}; the check needs f64",
-            original.dtype()
-        );
+        if original.dtype() != DType::F64 {
+            return Err(error!(DType, "{source} is {}; the check needs f64", original.dtype())
+                .help("give `f64` inputs, and a store with `parameter_dtype(DType::F64)`"));
+        }
         for (position, &analytic) in gradient.as_slice::<f64>()?.iter().enumerate() {
             let (numeric, noise) = derivative(original.scalar(position).to_f64(), |moved| {
                 let mut changed = original.clone();

@@ -11,7 +11,8 @@ pub trait Input: sealed::One {}
 
 impl<T: sealed::One + ?Sized> Input for T {}
 
-/// All of a program's inputs: `()`, one [`Input`], a tuple of up to eight, or a slice of [`Array`]s.
+/// All of a program's inputs: `()`, one [`Input`], a tuple of up to eight, or an array, slice or `Vec`
+/// of [`Array`]s.
 pub trait Inputs: sealed::All {}
 
 impl<T: sealed::All> Inputs for T {}
@@ -115,22 +116,18 @@ impl<T: One> All for T {
     }
 }
 
-impl All for &[Array] {
-    fn feeds(&self) -> Vec<Feed<'_>> {
-        self.iter().map(One::feed).collect()
-    }
+macro_rules! lists {
+    ($([$($generics:tt)*] $type:ty),+) => {$(
+        impl<$($generics)*> All for $type {
+            fn feeds(&self) -> Vec<Feed<'_>> {
+                self.iter().map(One::feed).collect()
+            }
+        }
+    )+};
 }
-
-impl All for &Vec<Array> {
-    fn feeds(&self) -> Vec<Feed<'_>> {
-        self.iter().map(One::feed).collect()
-    }
-}
-
-impl<const N: usize> All for &[Array; N] {
-    fn feeds(&self) -> Vec<Feed<'_>> {
-        self.iter().map(One::feed).collect()
-    }
+lists! {
+    [] &[Array], [] Vec<Array>, [] &Vec<Array>,
+    [const N: usize] [Array; N], [const N: usize] &[Array; N]
 }
 
 macro_rules! tuples {

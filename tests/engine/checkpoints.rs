@@ -48,7 +48,7 @@ impl Run {
         let mut losses = Vec::new();
         for step in steps {
             let batch = data.batches(4)?.shuffled(step as u64 / 3).nth(step % 3).unwrap();
-            losses.extend(self.step.run(&mut self.store, &batch)?);
+            losses.extend(self.step.run(&mut self.store, batch)?);
         }
         Ok(losses)
     }

@@ -24,6 +24,7 @@ fn every_mistake_names_its_op_and_line() {
     use ErrorKind::{DType as Type, InvalidArgument, Shape};
     let cases: &[(Mistake, ErrorKind, &str)] = &[
         (|_, x| x.matmul(x), Shape, "cannot multiply f32[2, 3] by f32[2, 3]"),
+        (|_, x| x.t().linear(x, None), Shape, "expected [.., 3] for the weight f32[2, 3]"),
         (|_, x| x.matmul(x.sum()), Shape, "use `*` for scalars"),
         (|_, x| x + x.cast(DType::F64), Type, "f32[2, 3] and f64[2, 3]"),
         (|_, x| x.cast(DType::I64) * 0.5, Type, "i64 cannot hold the scalar 0.5"),

@@ -236,6 +236,10 @@ fn senseless_settings_are_errors() -> Result<()> {
     let mut step = Program::dynamic(|g, gradients| vec![optimizer.apply(g, gradients).done()]);
     assert_fails(step.run(&mut store, ()), invalid, &["0 gradients for 1"]);
     assert_fails(step.run(&mut store, 1.0f32), ErrorKind::Shape, &["`w` is f32[1]"]);
+    let rates = store.state("rates", [0.1, 0.2])?;
+    let twofold = Optimizer::with(Sgd::new(), rates).name("twofold").build(&mut store, [w])?;
+    let result = Program::new(|g, [x]| [twofold.apply(g, &[x]).done()]).run(&mut store, [1f32]);
+    assert_fails(result, ErrorKind::Shape, &["learning rate must be one number, got f64[2]"]);
     store.set_trainable(w, false)?;
     assert_fails(step.run(&mut store, [1.0f32]), invalid, &["frozen", "set_trainable"]);
     Ok(())

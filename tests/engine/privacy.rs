@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use pergrad::data::{Dataset, load_safetensors};
 use pergrad::optim::{Adam, Optimizer, Sgd};
 use pergrad::privacy::{Accountant, Phase, PrivateOptimizer, PrivateOptions, spent};
-use pergrad::{Array, DType, ErrorKind, Program, Result, Store, Variable};
+use pergrad::{Array, DType, ErrorKind, Result, Store, Variable};
 
 use crate::common::{Target, assert_fails, assert_values, difference, on_every_device, random};
 
@@ -396,6 +396,12 @@ fn impossible_training_is_refused_before_any_step() -> Result<()> {
     let noisy: Change = |options| options.noise(1.0);
     assert_fails(probe.private(&empty, noisy), ErrorKind::InvalidArgument, &["no examples"]);
     assert_fails(probe.private(&too_wide, noisy), ErrorKind::Shape, &[]);
+    let weight = probe.weight;
+    let optimizer =
+        Optimizer::with(Sgd::new(), 1.0).name("other").build(&mut probe.store, [weight])?;
+    let options = PrivateOptimizer::around(optimizer).expected_batch_size(1).clip_norm(1.0);
+    let unsummed = noisy(options).build(&mut probe.store, &data, |g, [x]| x * g.read(weight));
+    assert_fails(unsummed, ErrorKind::Shape, &["one number", "at tests/engine/privacy.rs"]);
     assert_eq!(spent(&probe.store)?, []);
 
     let mut rounding = Probe::new(Target::cpu().with(|options| options.tf32(true)), 2)?;
@@ -411,10 +417,9 @@ fn a_full_or_damaged_record_stops_training() -> Result<()> {
     let (mut probe, data) = (Probe::new(Target::cpu(), 1)?, rows(&[[1.0]])?);
     let mut private = probe.private(&data, |options| options.noise(0.5))?;
     let record = probe.store.find("privacy.phases").unwrap();
-    let mut overwrite = Program::new(|_, [table]| [record.assign(table).done()]);
     for (steps, kind) in [(1.0, ErrorKind::InvalidArgument), (-1.0, ErrorKind::Format)] {
         let table: Vec<_> = (1..=256).flat_map(|noise| [f64::from(noise), 1.0, steps]).collect();
-        overwrite.run(&mut probe.store, Array::new(&[256, 3], &table)?)?;
+        probe.store.set(record, Array::new(&[256, 3], &table)?)?;
         assert_fails(private.step(&mut probe.store), kind, &["record"]);
         assert_values(&probe.store.get(probe.weight)?, [0.0]);
     }
