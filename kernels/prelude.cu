@@ -313,12 +313,18 @@ template <class Op, int LANES, class W> DEVICE W reduce_row(W x, W* warps) {
     }
 }
 
+// One array for all uses of its size, as a kernel may have only 48 KiB of static shared memory.
+template <int BYTES> DEVICE void* shared_scratch() {
+    __shared__ u64 words[BYTES / sizeof(u64)];
+    return words;
+}
+
 // Combines the threads that are multiples of LANES apart. The first LANES get the results.
 template <class Op, int LANES, int THREADS, class W, int N> DEVICE void reduce_columns(W (&x)[N]) {
     UNROLLED(j, N) x[j] = reduce_warp<Op, LANES, WARP>(x[j]);
     constexpr int STEP = LANES > WARP ? LANES : WARP;
     if constexpr (STEP < THREADS) {
-        __shared__ W all[N][THREADS];
+        const auto all = (W(*)[THREADS])shared_scratch<N * THREADS * sizeof(W)>();
         UNROLLED(j, N) all[j][threadIdx.x] = x[j];
         __syncthreads();
         if (threadIdx.x < LANES) {

@@ -387,7 +387,15 @@ pub fn columns() -> Vec<Case> {
         });
         case.using("columns")
     };
+    // Bytes make for wide vectors, whose sums in 64 bits take the most shared memory.
+    let statistics = case("every reduction of bytes", [&[], &[300], &[64]], |p| {
+        let x = p.input(U8, POINTS);
+        let [single, double] = [F32, F64].map(|dtype| p.cast(dtype, x));
+        let reductions = [(Sum, x), (Max, x), (Min, x), (Sum, single), (Sum, double)];
+        reductions.into_iter().for_each(|(kind, x)| p.output_columns(kind, x));
+    });
     vec![
+        statistics.using("columns"),
         plain(F32, [&[], &[2], &[1100]]),
         plain(F32, [&[], &[512], &[10]]),
         plain(F32, [&[], &[513], &[36]]),
