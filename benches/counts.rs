@@ -1,17 +1,19 @@
 //! Prints the simulator's counts for a warm run: `scripts/simulate cargo bench --bench counts`.
 //!
-//! Arguments such as `bf16:1500x333` or `gpt` replace the usual shapes and workloads.
+//! Arguments such as `bf16:1500x333` or `gpt` replace the usual shapes and workloads, and `--each`
+//! lists the kernels of each workload.
 //! These are counts of launches and memory traffic. They are not timings.
 
 #[path = "common/traffic.rs"]
 mod traffic;
+#[expect(dead_code, reason = "not every task is counted")]
 #[path = "common/workload.rs"]
 mod workload;
 
 use pergrad::DType;
 use pergrad_sim_counters::Counters;
-use traffic::{Counts, Moved};
-use workload::{TASKS, WORKLOADS, Workload};
+use traffic::{COUNTED_TASKS, Counts, Moved};
+use workload::{WORKLOADS, Workload};
 
 const MATRICES: [([usize; 2], DType); 7] = [
     ([65_536, 10], DType::F32),
@@ -48,17 +50,28 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         }
     }
     for name in &workloads {
-        let counts = traffic::adam_step(&counters, name)?;
-        print(&format!("{name}, training step with Adam"), &counts, None);
         let mut store = traffic::store()?;
         let workload = Workload::new(name, &mut store, 1)?;
-        for task in TASKS.into_iter().filter(|&task| task != "grads") {
-            let mut program = workload.program(task);
-            let (counts, _) = Counts::of(&counters, || program.run(&mut store, &workload.batch))?;
+        for task in COUNTED_TASKS {
+            let counts = traffic::task(&counters, &mut store, &workload, task)?;
             print(&format!("{name}, {task}"), &counts, None);
+            if std::env::args().any(|argument| argument == "--each") {
+                print_kernels(&serde_json::from_str(&counters.report())?);
+            }
         }
     }
     Ok(())
+}
+
+/// Bytes that are fetched but not distinct are those that a kernel leaves to the card's caches.
+fn print_kernels(report: &serde_json::Value) {
+    let names = ["bytes_written", "bytes_fetched", "distinct_bytes_read", "sectors_fetched"];
+    println!("    {:22}{:>8}{}", "", "blocks", names.map(|name| format!("{name:>21}")).concat());
+    for launch in report["launches"].as_array().into_iter().flatten() {
+        let counts = names.map(|name| format!("{:>21}", launch[name].to_string())).concat();
+        let (kernel, blocks) = (launch["kernel"].as_str(), launch["grid"][0].to_string());
+        println!("    {:22}{blocks:>8}{counts}", kernel.unwrap_or_default());
+    }
 }
 
 fn parse(text: &str) -> Option<([usize; 2], DType)> {

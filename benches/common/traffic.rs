@@ -4,6 +4,8 @@ use pergrad::optim::{Adam, Optimizer};
 use pergrad::{Array, Backward, DType, Device, Program, Result, Store, StoreOptions, Tensor};
 use pergrad_sim_counters::Counters;
 
+use crate::workload::Workload;
+
 /// One warm run.
 pub struct Counts {
     /// Kernels, cuBLAS calls and memsets.
@@ -143,14 +145,25 @@ pub fn measure(
     Ok(results)
 }
 
-/// A whole training step with Adam.
-pub fn adam_step(counters: &Counters, name: &str) -> Result<Counts> {
-    let mut store = store()?;
-    let workload = crate::workload::Workload::new(name, &mut store, 1)?;
-    let adam = Optimizer::with(Adam::new(), 1e-3).build(&mut store, &workload.parameters)?;
-    let mut step = Program::new(|_, [x, y]| {
-        let loss = (workload.losses)(x, y).mean();
-        [loss.after([adam.minimize(loss)])]
-    });
-    Ok(Counts::of(counters, || step.run(&mut store, &workload.batch))?.0)
+/// A whole training step with Adam, and the workloads' own tasks but for full gradients, which are
+/// as large as their output.
+pub const COUNTED_TASKS: [&str; 4] = ["adam", "step", "norms", "clipped-sum"];
+
+/// One of [`COUNTED_TASKS`], on a workload that is in `store`.
+pub fn task(
+    counters: &Counters,
+    store: &mut Store,
+    workload: &Workload,
+    task: &str,
+) -> Result<Counts> {
+    let mut program = if task == "adam" {
+        let adam = Optimizer::with(Adam::new(), 1e-3).build(store, &workload.parameters)?;
+        Program::dynamic(move |_, batch| {
+            let loss = (workload.losses)(batch[0], batch[1]).mean();
+            vec![loss.after([adam.minimize(loss)])]
+        })
+    } else {
+        workload.program(task)
+    };
+    Ok(Counts::of(counters, || program.run(store, &workload.batch))?.0)
 }

@@ -59,7 +59,9 @@ fn memory_bound_programs_move_little_more_than_they_must() -> Result<()> {
 #[ignore = "needs the simulator: run scripts/test"]
 fn a_warm_adam_step_is_one_graph_of_at_most_25_launches() -> Result<()> {
     let counters = Counters::open().unwrap();
-    let launches = traffic::adam_step(&counters, "mlp")?.launches;
+    let mut store = traffic::store()?;
+    let workload = Workload::new("mlp", &mut store, 1)?;
+    let launches = traffic::task(&counters, &mut store, &workload, "adam")?.launches;
     assert!(launches <= 25, "{launches} launches");
     let names =
         ["graph_launches", "synchronizations", "allocations", "host_allocations", "module_loads"];

@@ -1,6 +1,6 @@
 //! Reads the simulated GPU's counters. `docs/simulator.md` lists them.
 
-use std::ffi::{CString, c_char};
+use std::ffi::{CStr, CString, c_char};
 
 use libloading::Library;
 
@@ -8,6 +8,7 @@ use libloading::Library;
 pub struct Counters {
     reset: unsafe extern "C" fn(),
     counter: unsafe extern "C" fn(*const c_char) -> u64,
+    report: unsafe extern "C" fn() -> *const c_char,
     _library: Library,
 }
 
@@ -15,12 +16,13 @@ impl Counters {
     /// Fails unless the process runs under `scripts/simulate`.
     pub fn open() -> Result<Self, String> {
         // SAFETY: loading a CUDA driver has no preconditions, and these are the types with which the
-        // simulator defines the two symbols. The library outlives the pointers.
+        // simulator defines the symbols. The library outlives the pointers.
         let open = || unsafe {
             let library = Library::new("libcuda.so.1")?;
             let reset = *library.get("pergrad_sim_reset")?;
             let counter = *library.get("pergrad_sim_counter")?;
-            Ok::<_, libloading::Error>(Self { reset, counter, _library: library })
+            let report = *library.get("pergrad_sim_report")?;
+            Ok::<_, libloading::Error>(Self { reset, counter, report, _library: library })
         };
         open().map_err(|cause| {
             format!("counting needs the simulator: use scripts/simulate ({cause})")
@@ -40,5 +42,11 @@ impl Counters {
         let value = unsafe { (self.counter)(text.as_ptr()) };
         assert_ne!(value, u64::MAX, "the simulator has no counter `{name}`");
         value
+    }
+
+    /// Every total, and the counts of each of the latest kernels, as JSON.
+    pub fn report(&self) -> String {
+        // SAFETY: it returns a C string that lasts until this thread's next report.
+        unsafe { CStr::from_ptr((self.report)()) }.to_string_lossy().into_owned()
     }
 }
