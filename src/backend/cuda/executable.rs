@@ -1,48 +1,49 @@
-//! A plan made ready to run: kernels loaded, buffers placed, commands captured.
+//! A plan made ready to run, with its kernels loaded and its buffers placed, and a run of it.
 
 use std::mem;
 use std::sync::Arc;
 
-use super::api::{Allocation, Blas, Function, Graph, Product};
+use super::api::{Blas, Function, Graph, Product};
 use super::kernels::Kernels;
 use super::lower::{Argument, Command, Launch, Lowering};
+use super::placement::Placement;
 use super::{Cuda, status};
 use crate::array::{Array, TensorType};
 use crate::backend::Outcome;
 use crate::error::Result;
-use crate::plan::{ALIGNMENT, Buffer, BufferId, Call, Fault, Home, Plan, Region};
+use crate::plan::{BufferId, Call, Fault, Home, Plan};
 use crate::primitive::HostFunction;
 
 pub(super) struct Loaded {
     plan: Arc<Plan>,
     segments: Vec<Segment>,
-    /// The plan's buffers, then the scratch that lowering added.
-    buffers: Vec<(Buffer, Place)>,
+    placement: Placement,
     /// The buffer of each input that has one, with the input's index.
     inputs: Vec<(BufferId, usize)>,
     outputs: Vec<BufferId>,
-    arena_bytes: usize,
     can_fault: bool,
-    /// The arena that the graphs were captured in.
-    generation: Option<u64>,
 }
 
 /// Work for the device, then perhaps a host function.
 struct Segment {
     work: Vec<Work>,
-    graph: Option<Graph>,
+    replay: Replay,
     host: Option<Call<HostFunction>>,
 }
 
 enum Work {
     Launch(Arc<Function>, Launch),
-    Product(Product<Region>),
+    Product(Product<Argument>),
 }
 
-enum Place {
-    Variable(usize),
-    Arena(usize),
-    Own(Allocation),
+/// How a segment is queued. cuBLAS sets itself up when it first meets a product, which can fail in
+/// a capture, so work is only captured once it has been queued directly.
+enum Replay {
+    /// Directly, as it has not yet run at its present addresses.
+    Untried,
+    Graph(Graph),
+    /// Directly, as it could not be captured.
+    Direct,
 }
 
 impl Loaded {
@@ -59,80 +60,27 @@ impl Loaded {
         let transfers = plan.inputs.iter().chain(&plan.outputs).map(TensorType::bytes);
         cuda.staging.reserve(&cuda.stream, transfers.chain([status::CLEAR.len()]))?;
 
-        let mut arena_bytes = if cuda.settings.separate_buffers { 0 } else { lowering.arena_bytes };
-        let buffers = (lowering.buffers.into_iter())
-            .map(|buffer| place(cuda, &buffer, &mut arena_bytes).map(|place| (buffer, place)))
-            .collect::<Result<_>>()?;
-        Ok(Self {
-            segments: segments(cuda, lowering.commands)?,
-            can_fault: lowering.can_fault,
-            generation: None,
-            plan,
-            buffers,
-            inputs,
-            outputs,
-            arena_bytes,
-        })
+        let Lowering { buffers, commands, listed, arena_bytes, can_fault, .. } = lowering;
+        let mut placement = Placement::new(cuda, buffers, arena_bytes, listed)?;
+        let segments = segments(cuda, commands)?;
+        placement.settle(cuda)?;
+        Ok(Self { plan, segments, placement, inputs, outputs, can_fault })
     }
 
-    /// Captures the graphs, unless they are up to date.
-    pub fn capture(&mut self, cuda: &mut Cuda) -> Result<()> {
-        cuda.reserve(self.arena_bytes)?;
-        if self.generation == Some(cuda.generation) {
-            return Ok(());
+    pub fn run(&mut self, cuda: &mut Cuda, inputs: &[&[u8]]) -> Result<Outcome> {
+        if self.placement.settle(cuda)? {
+            self.segments.iter_mut().for_each(|segment| segment.replay = Replay::Untried);
         }
-        let _span = tracing::debug_span!("capture").entered();
-        for index in 0..self.segments.len() {
-            let work = &self.segments[index].work;
-            if !work.is_empty() {
-                let queue = || work.iter().try_for_each(|work| self.queue(cuda, work));
-                self.segments[index].graph = Some(cuda.stream.capture(queue)?);
-            }
-        }
-        self.generation = Some(cuda.generation);
-        Ok(())
-    }
-
-    fn queue(&self, cuda: &Cuda, work: &Work) -> Result<()> {
-        let address = |region: Region| {
-            let size = self.buffers[region.buffer.0].0.dtype.size();
-            self.address(cuda, region.buffer) + (region.offset * size) as u64
-        };
-        match work {
-            Work::Product(product) => {
-                cuda.blas.as_ref().expect("loading started cuBLAS").multiply(product, address)
-            }
-            Work::Launch(function, launch) => {
-                let resolve = |argument: &Argument| match *argument {
-                    Argument::Bits(bits) => bits,
-                    Argument::Pointer(region) => address(region),
-                    Argument::Status => cuda.status.address,
-                };
-                let mut arguments: Vec<u64> = launch.arguments.iter().map(resolve).collect();
-                // SAFETY: lowering gives its kernels their arguments, and users vouch for theirs.
-                unsafe { cuda.stream.launch(function, launch.dimensions, &mut arguments) }
-                    .map_err(|error| launch.locate(error))
-            }
-        }
-    }
-
-    fn address(&self, cuda: &Cuda, buffer: BufferId) -> u64 {
-        match &self.buffers[buffer.0].1 {
-            Place::Variable(index) => cuda.variables[*index].address,
-            Place::Arena(offset) => cuda.arena.address + *offset as u64,
-            Place::Own(allocation) => allocation.address,
-        }
-    }
-
-    pub fn run(&self, cuda: &mut Cuda, inputs: &[&[u8]]) -> Result<Outcome> {
         for &(buffer, index) in &self.inputs {
             self.upload(cuda, buffer, inputs[index])?;
         }
-        for segment in &self.segments {
-            if let Some(graph) = &segment.graph {
-                cuda.stream.replay(graph)?;
+        for index in 0..self.segments.len() {
+            if let Err(refusal) = self.segments[index].start(cuda, &self.placement) {
+                // The store is only lost if the work before has failed too. No variable has changed:
+                // they are written last, and by our own kernels.
+                return self.finish(cuda, Vec::new()).and(Err(refusal));
             }
-            if let Some(call) = &segment.host {
+            if let Some(call) = &self.segments[index].host {
                 let wanted = call.inputs.iter().map(|(buffer, ty)| (*buffer, ty));
                 let arguments = match self.fetch(cuda, wanted)? {
                     Outcome::Finished(arguments) => arguments,
@@ -147,9 +95,10 @@ impl Loaded {
     }
 
     fn upload(&self, cuda: &mut Cuda, buffer: BufferId, bytes: &[u8]) -> Result<()> {
-        assert_eq!(bytes.len(), self.buffers[buffer.0].0.bytes());
-        let address = self.address(cuda, buffer);
-        cuda.staging.upload(&cuda.stream, address, bytes)
+        assert_eq!(bytes.len(), self.placement.bytes(buffer));
+        let address = self.placement.address(cuda, buffer);
+        let queued = cuda.staging.upload(&cuda.stream, address, bytes);
+        cuda.watch(queued)
     }
 
     /// Waits for the device, and returns the contents of some buffers or else the fault.
@@ -164,7 +113,7 @@ impl Loaded {
             // A fault that stayed in the status word would fail the next run.
             Err(error) => return self.finish(cuda, Vec::new()).and(Err(error)),
         };
-        let addresses = wanted.map(|(buffer, _)| self.address(cuda, buffer));
+        let addresses = wanted.map(|(buffer, _)| self.placement.address(cuda, buffer));
         let copies = addresses.zip(arrays.iter_mut().map(Array::bytes_mut)).collect();
         let fault = self.finish(cuda, copies)?;
         Ok(fault.map_or(Outcome::Finished(arrays), Outcome::Faulted))
@@ -177,33 +126,50 @@ impl Loaded {
         if self.can_fault {
             copies.push((cuda.status.address, &mut word));
         }
-        cuda.staging.fetch(&cuda.stream, copies)?;
+        let fetched = cuda.staging.fetch(&cuda.stream, copies);
+        cuda.watch(fetched)?;
         let fault = status::decode(word);
         if fault.is_some() {
-            cuda.stream.write(cuda.status.address, &status::CLEAR)?;
+            cuda.watch(cuda.stream.write(cuda.status.address, &status::CLEAR))?;
         }
         Ok(fault)
     }
 }
 
-/// Inputs and outputs join the end of the arena, so that an idle plan holds only its constants.
-fn place(cuda: &Cuda, buffer: &Buffer, arena_bytes: &mut usize) -> Result<Place> {
-    let allocate = |purpose| Allocation::new(cuda.stream.device, buffer.bytes(), purpose);
-    Ok(match &buffer.home {
-        Home::Variable(index) => Place::Variable(*index),
-        Home::Constant(array) => {
-            let allocation = allocate("a constant")?;
-            cuda.watch(cuda.stream.write(allocation.address, array.bytes()))?;
-            Place::Own(allocation)
+impl Segment {
+    /// Queues the work. The first time, also captures it while the device is busy.
+    fn start(&mut self, cuda: &Cuda, placement: &Placement) -> Result<()> {
+        if let Replay::Graph(graph) = &self.replay {
+            return cuda.stream.replay(graph);
         }
-        _ if cuda.settings.separate_buffers => Place::Own(allocate("a tensor")?),
-        Home::Arena(offset) => Place::Arena(*offset),
-        Home::Input(_) | Home::Output(_) => {
-            let offset = arena_bytes.next_multiple_of(ALIGNMENT);
-            *arena_bytes = offset + buffer.bytes();
-            Place::Arena(offset)
+        let queue = || self.work.iter().try_for_each(|work| work.queue(cuda, placement));
+        cuda.stream.submit(queue)?;
+        if matches!(self.replay, Replay::Untried) && !self.work.is_empty() {
+            let _span = tracing::debug_span!("capture").entered();
+            let graph = cuda.stream.capture(queue).inspect_err(|cause| {
+                tracing::warn!(%cause, "a plan will run without a CUDA graph");
+            });
+            self.replay = graph.map_or(Replay::Direct, Replay::Graph);
         }
-    })
+        Ok(())
+    }
+}
+
+impl Work {
+    fn queue(&self, cuda: &Cuda, placement: &Placement) -> Result<()> {
+        let resolve = |argument| placement.resolve(cuda, argument);
+        match self {
+            Self::Product(product) => {
+                cuda.blas.as_ref().expect("loading started cuBLAS").multiply(product, resolve)
+            }
+            Self::Launch(function, launch) => {
+                let mut arguments: Vec<_> = launch.arguments.iter().copied().map(resolve).collect();
+                // SAFETY: lowering gives its kernels their arguments, and users vouch for theirs.
+                unsafe { cuda.stream.launch(function, launch.dimensions, &mut arguments) }
+                    .map_err(|error| launch.locate(error))
+            }
+        }
+    }
 }
 
 /// Loads what the commands need, and cuts them at each host function.
@@ -233,12 +199,12 @@ fn segments(cuda: &mut Cuda, commands: Vec<Command>) -> Result<Vec<Segment>> {
             Command::Host(call) => {
                 segments.push(Segment {
                     work: mem::take(&mut work),
-                    graph: None,
+                    replay: Replay::Untried,
                     host: Some(call),
                 });
             }
         }
     }
-    segments.push(Segment { work, graph: None, host: None });
+    segments.push(Segment { work, replay: Replay::Untried, host: None });
     Ok(segments)
 }

@@ -1,14 +1,16 @@
 //! The CUDA back end.
 //!
 //! [`lower`] turns a plan into kernel launches and cuBLAS calls, with [`rows`] generating the
-//! kernels of row programs; neither touches a GPU. [`executable`] compiles the kernels, places the
-//! buffers and captures the commands as graphs, which a run replays.
+//! kernels of row programs; neither touches a GPU. [`executable`] compiles the kernels and has
+//! [`placement`] find the buffers. Its first run captures the commands as graphs, which later ones
+//! replay.
 
 mod api;
 mod cache;
 mod executable;
 mod kernels;
 mod lower;
+mod placement;
 mod rows;
 mod source;
 mod staging;
@@ -131,17 +133,13 @@ impl Backend for Cuda {
     fn load(&mut self, plan: Arc<Plan>) -> Result<Executable> {
         let _span = tracing::debug_span!("cuda_load", steps = plan.steps.len()).entered();
         self.ensure_healthy()?;
-        let mut loaded = Loaded::new(self, plan)?;
-        loaded.capture(self)?;
-        Ok(Box::new(loaded))
+        Ok(Box::new(Loaded::new(self, plan)?))
     }
 
     fn run(&mut self, executable: &mut Executable, inputs: &[&[u8]]) -> Result<Outcome> {
         let _span = tracing::debug_span!("cuda_run").entered();
         self.ensure_healthy()?;
         let loaded: &mut Loaded = executable.downcast_mut().expect("this back end loaded it");
-        loaded.capture(self)?;
-        let outcome = loaded.run(self, inputs);
-        self.watch(outcome)
+        loaded.run(self, inputs)
     }
 }

@@ -25,6 +25,7 @@ pub const RESERVED_SHARED_BYTES: u32 = 1 << 10;
 pub struct Settings {
     pub devices: usize,
     pub memory_bytes: usize,
+    pub captures_products: bool,
 }
 
 static SETTINGS: OnceLock<Settings> = OnceLock::new();
@@ -33,6 +34,7 @@ pub fn initialize() -> Result {
     let settings = Settings {
         devices: variable("PERGRAD_SIM_DEVICES", 1)?,
         memory_bytes: variable("PERGRAD_SIM_MEMORY_MB", 16 << 10)?.saturating_mul(1 << 20),
+        captures_products: variable("PERGRAD_SIM_CAPTURE_CUBLAS", 1)? > 0,
     };
     ensure!(settings.devices > 0, NoDevice, "PERGRAD_SIM_DEVICES is 0");
     SETTINGS.get_or_init(|| settings);

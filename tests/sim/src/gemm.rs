@@ -2,6 +2,7 @@
 //! kernel gets.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use half::{bf16, f16};
 
@@ -19,10 +20,21 @@ pub struct Matrices {
     pub rows: usize,
     pub columns: usize,
     pub leading: usize,
-    /// From one matrix to the next, in elements.
-    pub stride: i64,
+    pub spacing: Spacing,
     pub transposed: bool,
 }
+
+/// How the matrices of a batch are found from its address.
+#[derive(Clone, Copy)]
+pub enum Spacing {
+    /// The first is there, and each is this many elements after the one before.
+    Stride(i64),
+    /// Their addresses are there, in device memory.
+    Listed,
+}
+
+/// cuBLAS cannot see listed addresses when it picks a kernel, which may then use vectors this wide.
+const LISTED_ALIGNMENT: u64 = 16;
 
 /// What `f32` inputs are rounded to before they are multiplied.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -53,37 +65,92 @@ impl Matrices {
         if self.transposed { (self.columns, self.rows) } else { (self.rows, self.columns) }
     }
 
-    fn start(&self, index: usize) -> u64 {
-        let bytes = self.stride.wrapping_mul((index * self.element.bytes()) as i64);
-        self.address.wrapping_add_signed(bytes)
+    /// The address of each matrix.
+    fn starts(&self, owner: Owner, batch: usize) -> Result<Vec<u64>> {
+        if let Spacing::Stride(stride) = self.spacing {
+            let offset = |index| stride.wrapping_mul((index * self.element.bytes()) as i64);
+            return Ok((0..batch).map(|i| self.address.wrapping_add_signed(offset(i))).collect());
+        }
+        let list = memory::find_for(owner, self.address, batch * size_of::<u64>())?;
+        list.require_written(self.address, batch * size_of::<u64>())?;
+        let entry = |index| {
+            // SAFETY: the whole list is inside the allocation.
+            let start =
+                unsafe { list.pointer(self.address).cast::<u64>().add(index).read_unaligned() };
+            ensure!(
+                start.is_multiple_of(LISTED_ALIGNMENT),
+                MisalignedAddress,
+                "the listed address {start:#x} is not aligned to {LISTED_ALIGNMENT} bytes"
+            );
+            Ok(start)
+        };
+        (0..batch).map(entry).collect()
     }
 
-    /// The addresses from the first element of a batch to its last.
-    fn extent(&self, batch: usize) -> Range<u64> {
-        let (first, last) = (self.start(0), self.start(batch - 1));
-        let bytes =
-            ((self.columns - 1) * self.leading + self.rows).saturating_mul(self.element.bytes());
-        first.min(last)..first.max(last).saturating_add(bytes as u64)
+    /// The bytes from the first element of a matrix to the end of its last.
+    fn span(&self) -> usize {
+        ((self.columns - 1) * self.leading + self.rows).saturating_mul(self.element.bytes())
     }
 
-    /// The stretches of adjacent elements in a batch.
-    fn runs(&self, batch: usize) -> impl Iterator<Item = Range<u64>> {
+    /// The stretches of adjacent elements in the matrix at `start`.
+    fn runs(&self, start: u64) -> impl Iterator<Item = Range<u64>> {
         let is_dense = self.leading == self.rows;
         let (count, length) =
             if is_dense { (1, self.rows * self.columns) } else { (self.columns, self.rows) };
         let bytes = |elements: usize| (elements * self.element.bytes()) as u64;
-        (0..if self.stride == 0 { 1 } else { batch }).flat_map(move |index| {
-            (0..count).map(move |run| {
-                let start = self.start(index) + bytes(run * self.leading);
-                start..start + bytes(length)
-            })
+        (0..count).map(move |run| {
+            let start = start + bytes(run * self.leading);
+            start..start + bytes(length)
         })
     }
+}
 
-    fn view(&self, allocation: &Allocation, index: usize) -> View {
-        let strides = if self.transposed { (self.leading, 1) } else { (1, self.leading) };
-        View { pointer: allocation.pointer(self.start(index)), shape: self.shape(), strides }
+/// A batch whose matrices have been found, each inside an allocation.
+struct Found<'a> {
+    matrices: &'a Matrices,
+    places: Vec<(u64, Arc<Allocation>)>,
+}
+
+impl Found<'_> {
+    fn runs(&self) -> impl Iterator<Item = Range<u64>> {
+        self.places.iter().flat_map(|&(start, _)| self.matrices.runs(start))
     }
+
+    /// The addresses from the lowest element to the highest.
+    fn extent(&self) -> Range<u64> {
+        let starts = || self.places.iter().map(|&(start, _)| start);
+        starts().min().unwrap_or(0)..starts().max().unwrap_or(0) + self.matrices.span() as u64
+    }
+
+    fn view(&self, index: usize) -> View {
+        let (matrices, (start, allocation)) = (self.matrices, &self.places[index]);
+        let strides =
+            if matrices.transposed { (matrices.leading, 1) } else { (1, matrices.leading) };
+        View { pointer: allocation.pointer(*start), shape: matrices.shape(), strides }
+    }
+}
+
+fn bytes(run: &Range<u64>) -> usize {
+    (run.end - run.start) as usize
+}
+
+fn forbid_overlaps(output: &Found, inputs: &[Found]) -> Result {
+    let (address, extent) = (output.matrices.address, output.extent());
+    let mut written: Vec<_> = output.runs().collect();
+    written.sort_unstable_by_key(|run| run.start);
+    let is_disjoint = written.windows(2).all(|pair| pair[0].end <= pair[1].start);
+    ensure!(is_disjoint, LaunchFailed, "race: the matrices of C at {address:#x} overlap");
+    for input in inputs {
+        let (name, read) = (input.matrices.name, input.extent());
+        let overlaps = |run: Range<u64>| {
+            let next = written.get(written.partition_point(|written| written.end <= run.start));
+            next.is_some_and(|written| written.start < run.end)
+        };
+        let is_apart =
+            read.end <= extent.start || extent.end <= read.start || !input.runs().any(overlaps);
+        ensure!(is_apart, LaunchFailed, "race: C at {address:#x} overlaps {name}");
+    }
+    Ok(())
 }
 
 impl Gemm {
@@ -96,72 +163,38 @@ impl Gemm {
             memory::find_for(self.owner, address, bytes)
                 .map_err(|error| error.within("the workspace"))?;
         }
-        let output = self.check(c, self.beta != 0.0)?;
+        let output = self.find(c, self.beta != 0.0)?;
         // Without a product, A and B are not read and need not exist.
         let has_product = self.alpha != 0.0 && a.shape().1 > 0;
         let inputs =
-            if has_product { Some([self.check(a, true)?, self.check(b, true)?]) } else { None };
-        self.check_overlaps(has_product)?;
+            if has_product { vec![self.find(a, true)?, self.find(b, true)?] } else { Vec::new() };
+        forbid_overlaps(&output, &inputs)?;
 
-        for index in 0..self.batch {
-            let c = c.view(&output, index);
-            let (a, b) = match &inputs {
-                Some([left, right]) => (a.view(left, index), b.view(right, index)),
-                None => (View { shape: (c.shape.0, 0), ..c }, View { shape: (0, c.shape.1), ..c }),
+        for (index, (start, allocation)) in output.places.iter().enumerate() {
+            let c = output.view(index);
+            let (a, b) = match &inputs[..] {
+                [left, right] => (left.view(index), right.view(index)),
+                _ => (View { shape: (c.shape.0, 0), ..c }, View { shape: (0, c.shape.1), ..c }),
             };
             // SAFETY: the views are inside their allocations, aligned, and C overlaps nothing.
             unsafe { self.multiply(a, b, c) };
+            self.c.runs(*start).for_each(|run| allocation.mark_written(run.start, bytes(&run)));
         }
-        c.runs(self.batch)
-            .for_each(|run| output.mark_written(run.start, (run.end - run.start) as usize));
         Ok(())
     }
 
-    fn check(&self, matrices: &Matrices, is_read: bool) -> Result<std::sync::Arc<Allocation>> {
-        let bytes = |range: &Range<u64>| (range.end - range.start) as usize;
-        let extent = matrices.extent(self.batch);
-        let checked =
-            memory::find_for(self.owner, extent.start, bytes(&extent)).and_then(|allocation| {
-                if is_read {
-                    matrices
-                        .runs(self.batch)
-                        .try_for_each(|run| allocation.require_written(run.start, bytes(&run)))?;
-                }
-                Ok(allocation)
-            });
-        checked.map_err(|error| error.within(format_args!("matrix {}", matrices.name)))
-    }
-
-    fn check_overlaps(&self, has_product: bool) -> Result {
-        let (batch, extent) = (self.batch, self.c.extent(self.batch));
-        let mut written: Vec<_> = self.c.runs(batch).collect();
-        written.sort_unstable_by_key(|run| run.start);
-        let is_disjoint = (batch == 1 || self.c.stride != 0)
-            && written.windows(2).all(|pair| pair[0].end <= pair[1].start);
-        ensure!(
-            is_disjoint,
-            LaunchFailed,
-            "race: the matrices of C at {:#x} overlap",
-            self.c.address
-        );
-        for input in [&self.a, &self.b].into_iter().filter(|_| has_product) {
-            let read = input.extent(batch);
-            let overlaps = |run: Range<u64>| {
-                let next = written.get(written.partition_point(|written| written.end <= run.start));
-                next.is_some_and(|written| written.start < run.end)
-            };
-            let is_apart = read.end <= extent.start
-                || extent.end <= read.start
-                || !input.runs(batch).any(overlaps);
-            ensure!(
-                is_apart,
-                LaunchFailed,
-                "race: C at {:#x} overlaps {}",
-                self.c.address,
-                input.name
-            );
-        }
-        Ok(())
+    fn find<'a>(&self, matrices: &'a Matrices, is_read: bool) -> Result<Found<'a>> {
+        let place = |start| {
+            let allocation = memory::find_for(self.owner, start, matrices.span())?;
+            for run in matrices.runs(start).filter(|_| is_read) {
+                allocation.require_written(run.start, bytes(&run))?;
+            }
+            Ok((start, allocation))
+        };
+        (matrices.starts(self.owner, self.batch))
+            .and_then(|starts| starts.into_iter().map(place).collect())
+            .map(|places| Found { matrices, places })
+            .map_err(|error| error.within(format_args!("matrix {}", matrices.name)))
     }
 
     /// The views must be valid for their matrices' element types, and `c` must overlap nothing.

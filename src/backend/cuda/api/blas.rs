@@ -26,6 +26,11 @@ functions! {
         *const c_void, *const c_void, DataType, i32, *const c_void, DataType, i32,
         *const c_void, *mut c_void, DataType, i32, Compute, Algorithm
     );
+    cublasGemmBatchedEx(
+        Handle, Operation, Operation, i32, i32, i32,
+        *const c_void, *const *const c_void, DataType, i32, *const *const c_void, DataType, i32,
+        *const c_void, *const *mut c_void, DataType, i32, i32, Compute, Algorithm
+    );
     cublasGemmStridedBatchedEx(
         Handle, Operation, Operation, i32, i32, i32,
         *const c_void, *const c_void, DataType, i32, i64, *const c_void, DataType, i32, i64,
@@ -41,10 +46,16 @@ fn library() -> Result<&'static Functions> {
         .map_err(Clone::clone)
 }
 
+/// cuBLAS cannot see listed addresses when it picks a kernel, which may then use vectors this wide.
+pub const LISTED_ALIGNMENT: usize = 16;
+
 /// `c[m, n] = a[m, k] b[k, n]` for each of `batch` row-major triples, at addresses of type `A`.
 #[derive(Clone, Debug)]
 pub struct Product<A> {
     pub batch: i32,
+    /// Whether each operand's `start` is that of a list of its matrices' addresses, in device
+    /// memory. Those must be multiples of [`LISTED_ALIGNMENT`], and batch strides are ignored.
+    pub is_listed: bool,
     pub m: i32,
     pub n: i32,
     pub k: i32,
@@ -122,7 +133,7 @@ impl Blas {
         product: &Product<A>,
         address: impl Fn(A) -> u64,
     ) -> Result<()> {
-        let &Product { batch, m, n, k, a, b, c, accumulate, tf32 } = product;
+        let &Product { batch, is_listed, m, n, k, a, b, c, accumulate, tf32 } = product;
         let doubles = [1.0, f64::from(u8::from(accumulate))];
         let singles = doubles.map(|scale| scale as f32);
         let [alpha, beta]: [*const c_void; 2] = match a.dtype {
@@ -147,6 +158,15 @@ impl Blas {
         #[rustfmt::skip]
         let status = unsafe {
             match batch {
+                _ if is_listed => (self.library.cublasGemmBatchedEx)(
+                    self.handle, operation(b), operation(a), n, m, k,
+                    alpha,
+                    start(b).cast(), data_type(b.dtype), b.leading,
+                    start(a).cast(), data_type(a.dtype), a.leading,
+                    beta,
+                    start(c).cast(), data_type(c.dtype), c.leading,
+                    batch, compute, algorithm,
+                ),
                 // The plain call has the widest choice of kernels, such as those that split `k`.
                 1 => (self.library.cublasGemmEx)(
                     self.handle, operation(b), operation(a), n, m, k,

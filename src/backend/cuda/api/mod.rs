@@ -12,7 +12,7 @@ mod nvrtc;
 mod search;
 mod stream;
 
-pub(super) use blas::{Blas, Operand, Product};
+pub(super) use blas::{Blas, LISTED_ALIGNMENT, Operand, Product};
 pub(super) use device::{Device, Function, Properties};
 pub(super) use memory::{Allocation, Pinned};
 pub(super) use nvrtc::{Nvrtc, Target};

@@ -100,13 +100,20 @@ impl Stream {
         check(format_args!("launch `{name}` with grid {grid:?} and block {block:?}"), queued)
     }
 
+    /// Lets `queue` put work on this stream while no other thread is capturing, since cuBLAS may
+    /// synchronise the whole context when it first loads a kernel.
+    pub fn submit(&self, queue: impl FnOnce() -> Result<()>) -> Result<()> {
+        let _exclusive = self.device.exclusive()?;
+        queue()
+    }
+
     /// Records what `queue` puts on this stream, and runs none of it.
     ///
     /// `queue` must not allocate, free or load anything.
     pub fn capture(&self, queue: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let _exclusive = self.device.exclusive()?;
-        // The stricter modes would fail any allocation that cuBLAS makes on its first use of a
-        // kernel, or that another library makes on another thread.
+        // The stricter modes would fail any allocation that cuBLAS makes here, or that another
+        // library makes on another thread.
         let mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
         // SAFETY: the stream is alive.
         check("begin a graph", unsafe { result::stream::begin_capture(self.handle, mode) })?;

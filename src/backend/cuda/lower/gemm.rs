@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::template::{THREADS, Template};
 use super::{Argument, Command, Lowering, advance};
-use crate::backend::cuda::api::{Operand, Product};
+use crate::backend::cuda::api::{LISTED_ALIGNMENT, Operand, Product};
 use crate::backend::cuda::source::files;
 use crate::error::{Result, error};
 use crate::plan::{Gemm, Matrix};
@@ -13,7 +13,10 @@ use crate::plan::{Gemm, Matrix};
 const MAX_BATCH: usize = 65_535;
 /// A power of two, so that each piece of a taller matrix stays aligned.
 const MAX_ROWS: usize = 1 << 30;
-/// cuBLAS takes one batch axis. More calls than this, each with fewer multiplications than
+/// cuBLAS takes one strided batch axis, or a list of addresses. It has more kernels for the first,
+/// which is worth a launch for each index of the other axes from this many multiplications a call.
+const LARGE_CALL: usize = 1 << 30;
+/// Where a list will not do, more calls than this, each with fewer multiplications than
 /// [`SMALL_CALL`], would be mostly launch overhead, so a kernel of our own does them all.
 const MANY_CALLS: usize = 16;
 const SMALL_CALL: usize = 1 << 24;
@@ -31,20 +34,26 @@ pub(super) fn multiply(lowering: &mut Lowering, gemm: &Gemm, accumulate: bool) -
     let (batched, looped) = axes.split_first().unwrap_or((&Axis::UNIT, &[]));
     let calls: usize = looped.iter().map(|axis| axis.extent).product();
     let work = [gemm.m, gemm.n, gemm.k].into_iter().fold(batched.extent, usize::saturating_mul);
+    if calls > 1 && work < LARGE_CALL && can_list(lowering, gemm, &axes) {
+        return call_listed(lowering, gemm, &axes, accumulate);
+    }
     if calls > MANY_CALLS && work < SMALL_CALL && axes.len() <= 3 {
         return launch_small(lowering, gemm, &axes, accumulate);
     }
+    all_offsets(looped)
+        .try_for_each(|offsets| call_strided(lowering, gemm, batched, offsets, accumulate))
+}
 
-    for call in 0..calls {
+/// The offsets in `a`, `b` and `c` at each index of these axes.
+fn all_offsets(axes: &[Axis]) -> impl Iterator<Item = [usize; 3]> {
+    (0..axes.iter().map(|axis| axis.extent).product()).map(move |mut rest: usize| {
         let mut offsets = [0; 3];
-        let mut rest = call;
-        for axis in looped {
+        for axis in axes {
             offsets = axis.step(offsets, rest % axis.extent);
             rest /= axis.extent;
         }
-        call_cublas(lowering, gemm, batched, offsets, accumulate)?;
-    }
-    Ok(())
+        offsets
+    })
 }
 
 /// An axis, with its strides in `a`, `b` and `c`.
@@ -66,7 +75,7 @@ impl Axis {
 fn batch_axes(gemm: &Gemm) -> Vec<Axis> {
     let mut axes: Vec<Axis> = Vec::new();
     for (index, &extent) in gemm.batch.iter().enumerate().filter(|(_, extent)| **extent > 1) {
-        let strides = [&gemm.a, &gemm.b, &gemm.c].map(|matrix| matrix.batch_strides[index]);
+        let strides = matrices(gemm).map(|matrix| matrix.batch_strides[index]);
         match axes.last_mut() {
             Some(outer) if outer.strides == strides.map(|stride| stride * extent) => {
                 *outer = Axis { extent: outer.extent * extent, strides };
@@ -82,11 +91,62 @@ fn strides(matrix: &Matrix) -> [usize; 2] {
     if matrix.transposed { [1, matrix.leading] } else { [matrix.leading, 1] }
 }
 
-fn call_cublas(
+fn matrices(gemm: &Gemm) -> [&Matrix; 3] {
+    [&gemm.a, &gemm.b, &gemm.c]
+}
+
+/// Whether one call takes the whole batch, with every matrix aligned as a list requires.
+fn can_list(lowering: &Lowering, gemm: &Gemm, axes: &[Axis]) -> bool {
+    let is_aligned = |(index, matrix): (usize, &Matrix)| {
+        let period = LISTED_ALIGNMENT / lowering.dtype(matrix.start.buffer).size();
+        matrix.start.offset.is_multiple_of(period)
+            && axes.iter().all(|axis| axis.strides[index].is_multiple_of(period))
+    };
+    gemm.batch.iter().product::<usize>() <= MAX_BATCH
+        && matrices(gemm).into_iter().enumerate().all(is_aligned)
+}
+
+fn call_listed(
+    lowering: &mut Lowering,
+    gemm: &Gemm,
+    axes: &[Axis],
+    accumulate: bool,
+) -> Result<()> {
+    let lists = [0, 1, 2].map(|index| {
+        let (list, start) = (Argument::List(lowering.listed.len()), matrices(gemm)[index].start);
+        lowering.listed.extend(all_offsets(axes).map(|offsets| advance(start, offsets[index])));
+        list
+    });
+    let batch = Axis { extent: gemm.batch.iter().product(), ..Axis::UNIT };
+    call(lowering, gemm, gemm.m, batch, lists, accumulate)
+}
+
+fn call_strided(
     lowering: &mut Lowering,
     gemm: &Gemm,
     batch: &Axis,
     offsets: [usize; 3],
+    accumulate: bool,
+) -> Result<()> {
+    let rows = Axis { extent: gemm.m, strides: [strides(&gemm.a)[0], 0, gemm.c.leading] };
+    for first in (0..batch.extent).step_by(MAX_BATCH) {
+        let part = Axis { extent: MAX_BATCH.min(batch.extent - first), ..*batch };
+        for first_row in (0..gemm.m).step_by(MAX_ROWS) {
+            let offsets = rows.step(batch.step(offsets, first), first_row);
+            let starts = [0, 1, 2].map(|i| advance(matrices(gemm)[i].start, offsets[i]).into());
+            call(lowering, gemm, MAX_ROWS.min(gemm.m - first_row), part, starts, accumulate)?;
+        }
+    }
+    Ok(())
+}
+
+/// Adds one call of cuBLAS, for this many rows of this part of the batch.
+fn call(
+    lowering: &mut Lowering,
+    gemm: &Gemm,
+    rows: usize,
+    batch: Axis,
+    starts: [Argument; 3],
     accumulate: bool,
 ) -> Result<()> {
     let &Gemm { m, n, k, .. } = gemm;
@@ -99,33 +159,29 @@ fn call_cublas(
             .help("multiply slices of fewer than 2^31 columns, and join or add the results")
         })
     };
-    let rows = Axis { extent: m, strides: [strides(&gemm.a)[0], 0, gemm.c.leading] };
-    for first in (0..batch.extent).step_by(MAX_BATCH) {
-        for first_row in (0..m).step_by(MAX_ROWS) {
-            let offsets = rows.step(batch.step(offsets, first), first_row);
-            let operand = |matrix: &Matrix, index: usize| -> Result<_> {
-                Ok(Operand {
-                    start: advance(matrix.start, offsets[index]),
-                    dtype: lowering.dtype(matrix.start.buffer),
-                    transposed: matrix.transposed,
-                    leading: narrow(matrix.leading)?,
-                    batch_stride: batch.strides[index] as i64,
-                })
-            };
-            let product = Product {
-                batch: narrow(MAX_BATCH.min(batch.extent - first))?,
-                m: narrow(MAX_ROWS.min(m - first_row))?,
-                n: narrow(n)?,
-                k: narrow(k)?,
-                a: operand(&gemm.a, 0)?,
-                b: operand(&gemm.b, 1)?,
-                c: operand(&gemm.c, 2)?,
-                accumulate,
-                tf32: lowering.tf32 && !gemm.precise,
-            };
-            lowering.commands.push(Command::Product(product));
-        }
-    }
+    let operand = |index: usize| -> Result<_> {
+        let matrix = matrices(gemm)[index];
+        Ok(Operand {
+            start: starts[index],
+            dtype: lowering.dtype(matrix.start.buffer),
+            transposed: matrix.transposed,
+            leading: narrow(matrix.leading)?,
+            batch_stride: batch.strides[index] as i64,
+        })
+    };
+    let product = Product {
+        batch: narrow(batch.extent)?,
+        is_listed: matches!(starts[0], Argument::List(_)),
+        m: narrow(rows)?,
+        n: narrow(n)?,
+        k: narrow(k)?,
+        a: operand(0)?,
+        b: operand(1)?,
+        c: operand(2)?,
+        accumulate,
+        tf32: lowering.tf32 && !gemm.precise,
+    };
+    lowering.commands.push(Command::Product(product));
     Ok(())
 }
 
@@ -137,7 +193,7 @@ fn launch_small(
 ) -> Result<()> {
     let axes = [0, 1, 2].map(|index| *axes.get(index).unwrap_or(&Axis::UNIT));
     let mut arguments: Vec<Argument> = Vec::new();
-    for (index, matrix) in [&gemm.a, &gemm.b, &gemm.c].into_iter().enumerate() {
+    for (index, matrix) in matrices(gemm).into_iter().enumerate() {
         arguments.push(matrix.start.into());
         arguments.extend(strides(matrix).map(Argument::from));
         arguments.extend(axes.map(|axis| Argument::from(axis.strides[index])));

@@ -37,7 +37,7 @@ impl Limits {
 
 pub(super) enum Command {
     Launch(Launch),
-    Product(Product<Region>),
+    Product(Product<Argument>),
     Host(Call<HostFunction>),
 }
 
@@ -75,6 +75,9 @@ pub(super) enum Argument {
     Pointer(Region),
     /// A pointer to the status word.
     Status,
+    /// A pointer to the address of this entry of [`Lowering::listed`], which those of the later
+    /// entries follow.
+    List(usize),
 }
 
 impl From<usize> for Argument {
@@ -104,6 +107,8 @@ pub(super) struct Lowering {
     /// The plan's buffers, then scratch.
     pub buffers: Vec<Buffer>,
     pub commands: Vec<Command>,
+    /// The matrices whose addresses cuBLAS reads from device memory.
+    pub listed: Vec<Region>,
     /// The plan's arena, and after it room for the scratch of any one step.
     pub arena_bytes: usize,
     /// The end of the current step's scratch.
@@ -119,6 +124,7 @@ impl Lowering {
             tf32,
             buffers: plan.buffers.clone(),
             commands: Vec::new(),
+            listed: Vec::new(),
             arena_bytes: plan.arena_bytes,
             scratch_end: 0,
             can_fault: false,

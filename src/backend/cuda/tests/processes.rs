@@ -3,10 +3,12 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
 use std::{env, fs};
 
 use super::runtime::{REVERSE, user_kernel};
-use super::{cuda, finished, run};
+use super::{cuda, finished, run, step_cases};
+use crate::array::DType;
 use crate::backend::Backend;
 use crate::backend::cuda::descriptions;
 
@@ -21,6 +23,16 @@ fn child() {
         Ok("compile") => {
             let outputs = finished(run(&mut cuda(), &user_kernel(REVERSE, 4)));
             assert_eq!(outputs, [[3f32, 2.0, 1.0, 0.0].into()]);
+        }
+        Ok("repeat") => {
+            let (mut cuda, case) = (cuda(), step_cases::attention(DType::F32, [3, 6, 2, 4]));
+            let mut executable = cuda.load(Arc::new(case.plan())).unwrap();
+            // Each of the scores is a sum of four squares.
+            for (element, score) in [(1f32, 4f32), (2.0, 16.0), (3.0, 36.0)] {
+                let input = vec![element; case.input_bytes()[0].len() / size_of::<f32>()];
+                let outputs = finished(cuda.run(&mut executable, &[bytemuck::cast_slice(&input)]));
+                assert_eq!(outputs[0].to_vec::<f32>(), [score; 3 * 2 * 6 * 6]);
+            }
         }
         Ok("fault") => {
             let mut cuda = cuda();
@@ -84,6 +96,14 @@ fn a_home_that_cannot_be_written_is_no_obstacle() {
 fn a_device_fault_poisons_the_store() {
     let text = output(spawn("fault", |command| command));
     assert!(text.contains("this store was lost to an earlier device fault"), "{text}");
+}
+
+#[test]
+#[ignore = "needs CUDA: use scripts/simulate"]
+fn a_plan_runs_whether_or_not_cublas_can_be_captured() {
+    for setting in ["0", "1"] {
+        output(spawn("repeat", |command| command.env("PERGRAD_SIM_CAPTURE_CUBLAS", setting)));
+    }
 }
 
 /// Whichever libraries this machine lacks, asking is safe and the answer says what to install.

@@ -128,12 +128,14 @@ fn mistakes_in_user_code_name_their_site_and_spare_the_store() {
 #[ignore = "needs CUDA: use scripts/simulate"]
 fn plans_survive_the_arena_moving_or_failing_to_grow() {
     let mut cuda = cuda();
-    let small = row_cases::layer_norm(F32, 5, 768);
+    let small = step_cases::attention(F32, [3, 6, 2, 4]);
     let mut executable = cuda.load(Arc::new(small.plan())).unwrap();
     let expected = finished(cuda.run(&mut executable, &small.input_bytes()));
 
     finished(run(&mut cuda, &row_cases::layer_norm(F32, 50, 768)));
-    assert_eq!(finished(cuda.run(&mut executable, &small.input_bytes())), expected);
+    for _directly_then_as_a_graph in 0..2 {
+        assert_eq!(finished(cuda.run(&mut executable, &small.input_bytes())), expected);
+    }
 
     let mut huge = Case::new("huge");
     huge.scratch(U8, 1 << 42);
@@ -224,6 +226,14 @@ fn a_missing_gpu_is_an_error_that_lists_the_others() {
     let error = Cuda::new(gpus.len(), Settings::default()).err().unwrap();
     assert_eq!(error.kind(), ErrorKind::DeviceUnavailable);
     assert!(error.to_string().contains(&format!("cuda:0 is {}", gpus[0])), "{error}");
+}
+
+#[test]
+fn heads_take_one_call_if_they_are_small_and_aligned() {
+    let calls = |dtype, sizes| super::commands(&step_cases::attention(dtype, sizes)).len();
+    assert_eq!(calls(F32, [16, 64, 12, 64]), 1);
+    assert_eq!(calls(BF16, [16, 64, 12, 60]), 12);
+    assert_eq!(calls(F32, [16, 1024, 12, 64]), 12);
 }
 
 #[test]

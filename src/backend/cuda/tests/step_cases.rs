@@ -34,6 +34,24 @@ pub fn product(
     case.using("cublas")
 }
 
+/// The scores of attention, whose batch axes do not merge: `[examples, length, 2, heads, width]`
+/// holds the queries and the keys.
+pub fn attention(dtype: DType, [examples, length, heads, width]: [usize; 4]) -> Case {
+    let mut case = Case::new(format!("{examples} by {heads} heads of {dtype}[{length}, {width}]"));
+    let leading = 2 * heads * width;
+    let start = case.input(dtype, examples * length * leading);
+    let a =
+        Matrix { start, transposed: false, leading, batch_strides: vec![length * leading, width] };
+    let b =
+        Matrix { start: Region { offset: leading / 2, ..start }, transposed: true, ..a.clone() };
+    let start = case.output(dtype, examples * heads * length * length);
+    let batch_strides = vec![heads * length * length, length * length];
+    let c = Matrix { start, transposed: false, leading: length, batch_strides };
+    let (batch, m, n, k) = (vec![examples, heads], length, length, width);
+    case.steps.push(Step::Gemm(Gemm { batch, m, n, k, a, b, c, precise: false }));
+    case.using("cublas")
+}
+
 pub fn products() -> Vec<Case> {
     vec![
         product(F32, &[], [5, 7, 3], [false, false]),
@@ -41,6 +59,9 @@ pub fn products() -> Vec<Case> {
         product(BF16, &[2, 3], [5, 1, 40], [false, true]),
         product(F16, &[17, 16], [1, 7, 3], [true, true]),
         product(F32, &[65_540], [1, 2, 2], [false, false]),
+        attention(F32, [3, 6, 2, 4]),
+        attention(BF16, [17, 4, 18, 8]),
+        attention(BF16, [3, 4, 2, 12]),
         product(F32, &[17, 17], [18, 3, 19], [true, false]).using("small_products"),
         product(BF16, &[17, 18], [2, 17, 3], [false, true]).using("small_products"),
     ]

@@ -11,6 +11,7 @@ mod graph;
 mod inspect;
 mod memory;
 mod module;
+mod products;
 mod stream;
 
 use std::mem::MaybeUninit;

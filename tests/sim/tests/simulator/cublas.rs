@@ -135,36 +135,49 @@ fn products_are_right_in_every_layout_and_type() {
 
 #[test]
 #[ignore = "needs scripts/simulate"]
-fn double_precision_products_can_be_captured() {
+fn a_product_can_be_captured_once_it_has_run() {
     let gpu = Gpu::new();
-    let (a, c) = (gpu.upload(&[1.0, 1e-6]), gpu.upload(&[0.0]));
-    let handle = Product::new(&gpu, 1, [0; 3]).handle;
-    let graph = capture(&gpu, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL, || {
-        let (a, c, mut scalar) = (a.address as _, c.address as _, 1.0);
+    let (a, c) = (gpu.upload(&[3f32]), gpu.upload(&[0f32]));
+    let product =
+        Product { scalars: [1.0; 2], ..Product::new(&gpu, 1, [a.address, a.address, c.address]) };
+    let record = |expected| {
+        let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        capture(&gpu, mode, || assert_eq!(product.enqueue(), expected))
+    };
+    assert!(record(CUBLAS_STATUS_EXECUTION_FAILED).is_err());
+    product.enqueue().result().unwrap();
+    // Alpha and beta are gone by the time that the graph runs.
+    let graph = record(CUBLAS_STATUS_SUCCESS).unwrap();
+    (0..2).for_each(|_| replay(&gpu, graph).unwrap());
+    assert_eq!(gpu.download(&c), [27.0]);
+}
+
+#[test]
+#[ignore = "needs scripts/simulate"]
+fn listed_matrices_may_lie_anywhere_that_is_aligned() {
+    let gpu = Gpu::new();
+    let (x, y) = (gpu.upload(&[2.0, 0.0, 3.0]).address, gpu.upload(&[1e-12]).address);
+    let (c, handle) = (gpu.upload(&[1.0; 3]), Product::new(&gpu, 1, [0; 3]).handle);
+    let multiply = |addresses: [u64; 6]| {
+        let (list, one) = (gpu.upload(&addresses).address, std::ptr::from_ref(&1f64).cast());
+        #[rustfmt::skip]
         let status = unsafe {
-            sys::cublasDgemm_v2(
-                handle,
-                CUBLAS_OP_T,
-                CUBLAS_OP_N,
-                1,
-                1,
-                2,
-                &scalar,
-                a,
-                2,
-                a,
-                2,
-                &scalar,
-                c,
-                1,
+            sys::cublasGemmBatchedEx(
+                handle, CUBLAS_OP_N, CUBLAS_OP_N, 1, 1, 1,
+                one, list as _, CUDA_R_64F, 1, (list + 16) as _, CUDA_R_64F, 1,
+                one, (list + 32) as _, CUDA_R_64F, 1,
+                2, CUBLAS_COMPUTE_64F, cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
             )
         };
-        assert_eq!(status, CUBLAS_STATUS_SUCCESS);
-        *std::hint::black_box(&mut scalar) = f64::NAN;
-    })
-    .unwrap();
-    (0..2).for_each(|_| replay(&gpu, graph).unwrap());
-    assert_eq!(gpu.download(&c), [2.0 * (1.0 + 1e-12)]);
+        status.result().unwrap();
+        gpu.synchronize()
+    };
+    multiply([x, y, x + 16, x, c.address + 16, c.address]).unwrap();
+    assert_eq!(gpu.download(&c), [1.0 + 2e-12, 1.0, 7.0]);
+    let misaligned = multiply([x, y, x + 8, x, c.address + 16, c.address]);
+    assert_fails(misaligned, CUresult::CUDA_ERROR_MISALIGNED_ADDRESS, &["matrix B"]);
+    let racing = multiply([x, y, x, x, c.address, c.address]);
+    assert_fails(racing, CUresult::CUDA_ERROR_LAUNCH_FAILED, &["matrices of C"]);
 }
 
 #[test]

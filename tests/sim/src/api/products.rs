@@ -1,0 +1,230 @@
+//! cuBLAS's matrix products, and the arguments that it forbids.
+
+use std::ffi::c_void;
+
+use half::f16;
+
+use super::Status;
+use super::cublas::{
+    DISALLOW_REDUCED_PRECISION_REDUCTION, HANDLES, Library, TENSOR_OP_MATH, TF32_TENSOR_OP_MATH,
+    entry,
+};
+use crate::device;
+use crate::error::{Result, ensure, error, fail};
+use crate::gemm::{Gemm, Matrices, Precision, Spacing};
+use crate::memory;
+use crate::ptx::Type;
+use crate::runtime::work::Work;
+use crate::sync::Handle;
+
+// `cudaDataType`
+const R_32F: u32 = 0;
+const R_64F: u32 = 1;
+const R_16F: u32 = 2;
+const R_16BF: u32 = 14;
+
+// `cublasComputeType_t`
+const COMPUTE_16F: u32 = 64;
+const COMPUTE_16F_PEDANTIC: u32 = 65;
+const COMPUTE_32F: u32 = 68;
+const COMPUTE_32F_PEDANTIC: u32 = 69;
+const COMPUTE_64F: u32 = 70;
+const COMPUTE_64F_PEDANTIC: u32 = 71;
+const COMPUTE_32F_FAST_16F: u32 = 74;
+const COMPUTE_32F_FAST_16BF: u32 = 75;
+const COMPUTE_32F_FAST_TF32: u32 = 77;
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cublasGemmEx(
+    handle: Handle,
+    transpose_a: u32,
+    transpose_b: u32,
+    m: i32,
+    n: i32,
+    k: i32,
+    alpha: *const c_void,
+    a: u64,
+    a_type: u32,
+    lda: i32,
+    b: u64,
+    b_type: u32,
+    ldb: i32,
+    beta: *const c_void,
+    c: u64,
+    c_type: u32,
+    ldc: i32,
+    compute: u32,
+    algorithm: i32,
+) -> Status {
+    let a = Operand(a, a_type, lda, Spacing::Stride(0), transpose_a);
+    let b = Operand(b, b_type, ldb, Spacing::Stride(0), transpose_b);
+    let c = Operand(c, c_type, ldc, Spacing::Stride(0), 0);
+    // SAFETY: the caller's promise.
+    entry(|| unsafe { gemm(handle, [m, n, k, 1], [a, b, c], [alpha, beta], compute, algorithm) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cublasGemmBatchedEx(
+    handle: Handle,
+    transpose_a: u32,
+    transpose_b: u32,
+    m: i32,
+    n: i32,
+    k: i32,
+    alpha: *const c_void,
+    a_list: u64,
+    a_type: u32,
+    lda: i32,
+    b_list: u64,
+    b_type: u32,
+    ldb: i32,
+    beta: *const c_void,
+    c_list: u64,
+    c_type: u32,
+    ldc: i32,
+    batch: i32,
+    compute: u32,
+    algorithm: i32,
+) -> Status {
+    let a = Operand(a_list, a_type, lda, Spacing::Listed, transpose_a);
+    let b = Operand(b_list, b_type, ldb, Spacing::Listed, transpose_b);
+    let c = Operand(c_list, c_type, ldc, Spacing::Listed, 0);
+    let sizes = [m, n, k, batch];
+    // SAFETY: the caller's promise.
+    entry(|| unsafe { gemm(handle, sizes, [a, b, c], [alpha, beta], compute, algorithm) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cublasGemmStridedBatchedEx(
+    handle: Handle,
+    transpose_a: u32,
+    transpose_b: u32,
+    m: i32,
+    n: i32,
+    k: i32,
+    alpha: *const c_void,
+    a: u64,
+    a_type: u32,
+    lda: i32,
+    stride_a: i64,
+    b: u64,
+    b_type: u32,
+    ldb: i32,
+    stride_b: i64,
+    beta: *const c_void,
+    c: u64,
+    c_type: u32,
+    ldc: i32,
+    stride_c: i64,
+    batch: i32,
+    compute: u32,
+    algorithm: i32,
+) -> Status {
+    let a = Operand(a, a_type, lda, Spacing::Stride(stride_a), transpose_a);
+    let b = Operand(b, b_type, ldb, Spacing::Stride(stride_b), transpose_b);
+    let c = Operand(c, c_type, ldc, Spacing::Stride(stride_c), 0);
+    let sizes = [m, n, k, batch];
+    // SAFETY: the caller's promise.
+    entry(|| unsafe { gemm(handle, sizes, [a, b, c], [alpha, beta], compute, algorithm) })
+}
+
+/// A matrix as it is passed: address, data type, leading dimension, spacing and operation.
+struct Operand(u64, u32, i32, Spacing, u32);
+
+impl Operand {
+    /// `rows` and `columns` are those of the operand, after any transposition.
+    fn validate(self, name: char, rows: usize, columns: usize) -> Result<Matrices> {
+        let Self(address, data_type, leading, spacing, operation) = self;
+        let element = match data_type {
+            R_16F => Type::F16,
+            R_16BF => Type::Bf16,
+            R_32F => Type::F32,
+            R_64F => Type::F64,
+            _ => fail!(NotSupported, "the data type {data_type} of {name} is not simulated"),
+        };
+        ensure!(operation <= 2, InvalidValue, "unknown operation {operation} on {name}");
+        let transposed = operation != 0;
+        let (rows, columns) = if transposed { (columns, rows) } else { (rows, columns) };
+        let least = rows.max(1);
+        let leading =
+            usize::try_from(leading).ok().filter(|&leading| leading >= least).ok_or_else(|| {
+                error!(
+                    InvalidValue,
+                    "the leading dimension of {name} is {leading} but must be at least {least}"
+                )
+            })?;
+        let is_aligned = address.is_multiple_of(element.bytes() as u64);
+        ensure!(is_aligned, InvalidValue, "{name} at {address:#x} is misaligned for {element:?}");
+        Ok(Matrices { name, address, element, rows, columns, leading, spacing, transposed })
+    }
+}
+
+/// The type of alpha and beta and the precision of the inputs, from the table of `cublasGemmEx`.
+fn plan(compute: u32, math_mode: u32, types: [Type; 3]) -> Result<(Type, Precision)> {
+    use Type::{Bf16, F16, F32, F64};
+    let math_mode = math_mode & !DISALLOW_REDUCED_PRECISION_REDUCTION;
+    Ok(match (compute, types) {
+        (COMPUTE_16F | COMPUTE_16F_PEDANTIC, [F16, F16, F16]) => (F16, Precision::Full),
+        (COMPUTE_32F, [F32, F32, F32]) if math_mode == TF32_TENSOR_OP_MATH => {
+            (F32, Precision::Tf32)
+        }
+        (COMPUTE_32F, [F32, F32, F32]) if math_mode == TENSOR_OP_MATH => (F32, Precision::F16),
+        (
+            COMPUTE_32F | COMPUTE_32F_PEDANTIC,
+            [F16, F16, F16 | F32] | [Bf16, Bf16, Bf16 | F32] | [F32, F32, F32],
+        ) => (F32, Precision::Full),
+        (COMPUTE_32F_FAST_16F, [F32, F32, F32]) => (F32, Precision::F16),
+        (COMPUTE_32F_FAST_16BF, [F32, F32, F32]) => (F32, Precision::Bf16),
+        (COMPUTE_32F_FAST_TF32, [F32, F32, F32]) => (F32, Precision::Tf32),
+        (COMPUTE_64F | COMPUTE_64F_PEDANTIC, [F64, F64, F64]) => (F64, Precision::Full),
+        _ => fail!(NotSupported, "compute type {compute} does not go with A, B and C of {types:?}"),
+    })
+}
+
+/// `scalars` must be null or point to alpha and beta, in the type that goes with `compute`.
+unsafe fn gemm(
+    handle: Handle,
+    sizes: [i32; 4],
+    [a, b, c]: [Operand; 3],
+    scalars: [*const c_void; 2],
+    compute: u32,
+    algorithm: i32,
+) -> Result {
+    let is_known = matches!(algorithm, -1..=23 | 99..=115 | 999);
+    ensure!(is_known, InvalidValue, "unknown algorithm {algorithm}");
+    let (library, kind) = (HANDLES.get(handle)?, (sizes, [a.1, b.1, c.1]));
+    let Library { owner, stream, math_mode, workspace, .. } = *library.lock();
+    let (context, stream) = super::resolve(stream)?;
+    let is_at_home = context.owner == owner && stream.owner == owner;
+    ensure!(is_at_home, InvalidHandle, "the handle or its stream is not in the current context");
+    ensure!(
+        sizes.iter().all(|&size| size >= 0),
+        InvalidValue,
+        "one of m, n, k and the batch size {sizes:?} is negative"
+    );
+    let [m, n, k, batch] = sizes.map(|size| size as usize);
+    let (a, b, c) = (a.validate('A', m, k)?, b.validate('B', k, n)?, c.validate('C', m, n)?);
+    let (scalar_type, precision) = plan(compute, math_mode, [a.element, b.element, c.element])?;
+
+    let is_host =
+        |pointer: &*const c_void| !pointer.is_null() && !memory::is_device_address(*pointer as u64);
+    ensure!(scalars.iter().all(is_host), InvalidValue, "alpha and beta must be in host memory");
+    // SAFETY: the caller's promise.
+    let [alpha, beta] = scalars.map(|pointer| unsafe {
+        match scalar_type {
+            Type::F16 => pointer.cast::<f16>().read_unaligned().into(),
+            Type::F32 => pointer.cast::<f32>().read_unaligned().into(),
+            _ => pointer.cast::<f64>().read_unaligned(),
+        }
+    });
+    if !device::settings()?.captures_products {
+        stream.forbid_in_capture("with PERGRAD_SIM_CAPTURE_CUBLAS=0, a product")?;
+    }
+    // Real releases set themselves up on a product's first call, which can fail in a capture.
+    if !library.lock().rehearsed.contains(&kind) {
+        stream.forbid_in_capture("the first product of its sizes and types")?;
+        library.lock().rehearsed.insert(kind);
+    }
+    let gemm = Gemm { owner, a, b, c, batch, alpha, beta, precision, workspace };
+    stream.submit(&context, Work::Gemm(Box::new(gemm)))
+}
