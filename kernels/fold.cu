@@ -1,13 +1,13 @@
-// The transpose of `unfold`: each element of `input[planes, INPUTS]` gathers the sum of its copies
-// in `patches[planes, TAPS, OUTPUTS]`.
-KERNEL(THREADS) fold(const T* __restrict__ patches, T* __restrict__ input, Index threads) {
-    const Index thread = thread_index<Index>();
-    if (thread >= threads) return;
+// Undoes unfolding, for a gradient: each element of `input[planes, INPUTS]` gathers the sum of its
+// copies in `patches[planes, TAPS, OUTPUTS]`.
+KERNEL(THREADS) fold(const T* __restrict__ patches, T* __restrict__ input, Index planes) {
+    const Planes<T, TAPS * OUTPUTS> copies(patches, planes);
+    Index plane, position;
+    if (!find_result<INPUTS>(planes, plane, position)) return;
 
-    patches += thread / INPUTS * TAPS * OUTPUTS;
     Wide sum = 0;
-    for_each_window(thread % INPUTS, [&](Index tap, Index output) {
-        sum += widen(patches[tap * OUTPUTS + output]);
+    for_each_window(position, [&](Index tap, Index output) {
+        sum += widen(copies[plane][tap * OUTPUTS + output]);
     });
-    input[thread] = narrow<T>(sum);
+    input[plane * INPUTS + position] = narrow<T>(sum);
 }

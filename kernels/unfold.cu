@@ -1,19 +1,15 @@
 // Copies each window of `input[images, CHANNELS, INPUTS]` to a column of
-// `patches[images / abreast, CHANNELS, TAPS, abreast, OUTPUTS]`. A thread copies one window.
-KERNEL(THREADS) unfold(const T* __restrict__ input, T* __restrict__ patches, Index threads,
-                       Index abreast) {
-    const Index thread = thread_index<Index>();
-    if (thread >= threads) return;
-    const Index plane = thread / OUTPUTS, output = thread % OUTPUTS;
-    const Index image = plane / CHANNELS, channel = plane % CHANNELS;
-    const Index row_length = abreast * OUTPUTS;
+// `patches[CHANNELS, TAPS, images, OUTPUTS]`, whose rows are `leading` long. A thread copies one.
+KERNEL(THREADS) unfold(const T* __restrict__ input, T* __restrict__ patches, Index leading,
+                       Index planes) {
+    const Planes<T, INPUTS> inputs(input, planes);
+    Index plane, output;
+    if (!find_result<OUTPUTS>(planes, plane, output)) return;
 
-    input += plane * INPUTS;
-    patches += (image / abreast * CHANNELS + channel) * TAPS * row_length;
-    patches += image % abreast * OUTPUTS + output;
+    patches += plane % CHANNELS * TAPS * leading + plane / CHANNELS * OUTPUTS + output;
     for_each_tap(output, [&](Index tap, Index position, bool inside) {
         T value = {};
-        if (inside) value = input[position];
-        patches[tap * row_length] = value;
+        if (inside) value = inputs[plane][position];
+        patches[tap * leading] = value;
     });
 }

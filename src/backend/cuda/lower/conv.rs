@@ -4,39 +4,39 @@
 //! positions]`, where a patch is every tap of every input channel. The other two passes solve for
 //! the other two factors.
 
-use super::template::{Template, Volumes};
+use super::patches::{self, Patches};
+use super::template::Volumes;
 use super::{Lowering, advance, gemm};
 use crate::backend::cuda::rows;
-use crate::backend::cuda::source::{File, files};
 use crate::error::Result;
 use crate::plan::{Conv, Gemm, Matrix, Region};
-use crate::primitive::{ConvPass, Window};
+use crate::primitive::ConvPass;
 
 pub(super) fn lower(lowering: &mut Lowering, conv: &Conv) -> Result<()> {
-    let dtype = lowering.dtype(conv.input.buffer);
-    let shape = Shape::of(conv);
-    let sums_images = conv.pass == ConvPass::WeightGradient && conv.images > 1;
-    if sums_images && sums_are_small(lowering, conv) {
-        // A product for each image fills the GPU, however few results one product has.
-        let sets = conv.sets * conv.images;
-        let weight = lowering.scratch(dtype.widened(), sets * shape.weight);
-        lower(lowering, &Conv { sets, images: 1, weight, ..*conv })?;
-        return rows::sum_parts(
-            lowering,
-            weight,
-            conv.weight,
-            [conv.sets, conv.images, shape.weight],
-        );
+    let kept = patches::kept(lowering, conv)?;
+    if !sums_images(conv) || !sums_are_small(lowering, conv) {
+        return lower_in_chunks(lowering, conv, kept);
     }
-    if conv.windows.iter().all(is_pointwise) && !sums_images {
-        // The input is its own patches.
-        return multiply(lowering, conv, conv.input);
+    // A product for each image fills the GPU, however few results one product has.
+    let (sets, len) = (conv.sets * conv.images, Shape::of(conv).weight);
+    let weight = lowering.scratch(lowering.dtype(conv.input.buffer).widened(), sets * len);
+    lower_in_chunks(lowering, &Conv { sets, images: 1, weight, ..*conv }, kept)?;
+    rows::sum_parts(lowering, weight, conv.weight, [conv.sets, conv.images, len])
+}
+
+fn lower_in_chunks(lowering: &mut Lowering, conv: &Conv, kept: Option<Patches>) -> Result<()> {
+    let (dtype, shape) = (lowering.dtype(conv.input.buffer), Shape::of(conv));
+    let sums_images = sums_images(conv);
+    if patches::is_pointwise(conv) && !sums_images {
+        return multiply(lowering, conv, by_image(conv, conv.input, shape.patch));
     }
 
     let per_image = shape.patches + if sums_images { shape.output } else { 0 };
-    let capacity = (lowering.limits.unfolded_bytes / (per_image * dtype.size())).max(1);
+    let room = lowering.limits.unfolded_bytes - lowering.kept.bytes;
+    let capacity = (room / (per_image * dtype.size())).max(1);
     let (sets, images) = ((capacity / conv.images).clamp(1, conv.sets), capacity.min(conv.images));
-    let patches = lowering.scratch(dtype, sets * images * shape.patches);
+    let unfolded = if kept.is_some() { 0 } else { sets * images * shape.patches };
+    let scratch = lowering.scratch(dtype, unfolded);
     let gathered = sums_images.then(|| lowering.scratch(dtype, sets * images * shape.output));
     // A sum over several chunks must not be rounded to 16 bits after each.
     let total = (sums_images && images < conv.images && dtype != dtype.widened())
@@ -54,15 +54,22 @@ pub(super) fn lower(lowering: &mut Lowering, conv: &Conv) -> Result<()> {
                 weight: total.unwrap_or(weight),
                 ..*conv
             };
-            if let Some(gathered) = gathered {
-                sum_over_images(lowering, &chunk, patches, gathered, first_image > 0)?;
-            } else if conv.pass == ConvPass::InputGradient {
-                multiply(lowering, &chunk, patches)?;
-                fold(lowering, &chunk, patches)?;
-            } else {
-                unfold(lowering, &chunk, patches, 1)?;
-                multiply(lowering, &chunk, patches)?;
+            if conv.pass == ConvPass::InputGradient {
+                multiply(lowering, &chunk, by_image(&chunk, scratch, shape.patch))?;
+                patches::fold(lowering, &chunk, scratch)?;
+                continue;
             }
+            let patches = match kept {
+                Some(patches) => patches.skip_images(conv, skipped),
+                None => patches::unfold(lowering, &chunk, scratch)?,
+            };
+            let patches = abreast(&chunk, patches);
+            match gathered {
+                Some(gathered) => {
+                    sum_over_images(lowering, &chunk, patches, gathered, first_image > 0)
+                }
+                None => multiply(lowering, &chunk, patches),
+            }?;
         }
         if let Some(total) = total {
             rows::copy(lowering, total, weight, &[(shape.weight, 1)])?;
@@ -71,16 +78,16 @@ pub(super) fn lower(lowering: &mut Lowering, conv: &Conv) -> Result<()> {
     Ok(())
 }
 
+fn sums_images(conv: &Conv) -> bool {
+    conv.pass == ConvPass::WeightGradient && conv.images > 1
+}
+
 /// Whether a weight gradient for each image is less to write than the images are to rearrange.
 fn sums_are_small(lowering: &Lowering, conv: &Conv) -> bool {
     let (dtype, shape) = (lowering.dtype(conv.input.buffer), Shape::of(conv));
     let bytes = shape.weight * dtype.widened().size();
     bytes <= (shape.patches + shape.output) * dtype.size()
         && conv.sets * conv.images * bytes <= lowering.limits.unfolded_bytes
-}
-
-fn is_pointwise(window: &Window) -> bool {
-    (window.taps, window.stride, window.padding, window.output) == (1, 1, 0, window.input)
 }
 
 /// Sizes in elements.
@@ -114,21 +121,30 @@ impl Shape {
     }
 }
 
-/// The pass as one product for each set, image and group.
-fn multiply(lowering: &mut Lowering, conv: &Conv, patches: Region) -> Result<()> {
+/// The matrices of `[sets, images, groups, rows, positions]`.
+fn by_image(conv: &Conv, start: Region, rows: usize) -> Matrix {
     let positions = Volumes::of(&conv.windows).output;
-    gemm::multiply(lowering, &product(conv, patches, positions), false)
+    let image = conv.groups * rows * positions;
+    let batch_strides = vec![conv.images * image, image, rows * positions];
+    Matrix { start, transposed: false, leading: positions, batch_strides }
 }
 
-/// `patches` and the output are `[sets, images, groups, _, positions]`.
-fn product(conv: &Conv, patches: Region, positions: usize) -> Gemm {
+/// The matrices of `[groups, patch, sets, images, positions]`.
+fn abreast(conv: &Conv, Patches { start, leading }: Patches) -> Matrix {
+    let Shape { volumes: Volumes { output: positions, .. }, patch, .. } = Shape::of(conv);
+    let batch_strides = vec![conv.images * positions, positions, patch * leading];
+    Matrix { start, transposed: false, leading, batch_strides }
+}
+
+/// The pass as one product for each set, image and group.
+fn multiply(lowering: &mut Lowering, conv: &Conv, patches: Matrix) -> Result<()> {
+    let Shape { volumes, channels, .. } = Shape::of(conv);
+    let output = by_image(conv, conv.output, channels);
+    gemm::multiply(lowering, &product(conv, patches, output, volumes.output), false)
+}
+
+fn product(conv: &Conv, patches: Matrix, output: Matrix, positions: usize) -> Gemm {
     let Shape { channels, patch, weight, .. } = Shape::of(conv);
-    let per_image = |start, rows: usize| {
-        let image = conv.groups * rows * positions;
-        let batch_strides = vec![conv.images * image, image, rows * positions];
-        Matrix { start, transposed: false, leading: positions, batch_strides }
-    };
-    let (patches, output) = (per_image(patches, patch), per_image(conv.output, channels));
     let batch_strides = vec![weight, 0, channels * patch];
     let weight = Matrix { start: conv.weight, transposed: false, leading: patch, batch_strides };
 
@@ -146,18 +162,17 @@ fn product(conv: &Conv, patches: Region, positions: usize) -> Gemm {
     Gemm { batch, m, n, k, a, b, c, precise: conv.precise }
 }
 
-/// The weight gradient of several images. Laid side by side they are one wide image, so that a
-/// single product sums over them.
+/// The weight gradient of several images. With their outputs laid side by side, as their patches
+/// are, they are one wide image, so that a single product sums over them.
 fn sum_over_images(
     lowering: &mut Lowering,
     conv: &Conv,
-    patches: Region,
+    patches: Matrix,
     gathered: Region,
     accumulate: bool,
 ) -> Result<()> {
     let shape = Shape::of(conv);
     let positions = shape.volumes.output;
-    unfold(lowering, conv, patches, conv.images)?;
     let axes = [
         (conv.sets, conv.images * shape.output),
         (conv.output_channels, positions),
@@ -165,33 +180,9 @@ fn sum_over_images(
         (positions, 1),
     ];
     rows::copy(lowering, conv.output, gathered, &axes)?;
-    let wide = Conv { images: 1, output: gathered, ..*conv };
-    gemm::multiply(lowering, &product(&wide, patches, conv.images * positions), accumulate)
-}
-
-/// Writes `[images / abreast, channels, taps, abreast, positions]`.
-fn unfold(lowering: &mut Lowering, conv: &Conv, patches: Region, abreast: usize) -> Result<()> {
-    let (template, planes, volumes) = patch_kernel(lowering, conv, files::UNFOLD);
-    let threads = planes * volumes.output;
-    template.launch(
-        lowering,
-        threads,
-        &[conv.input.into(), patches.into(), threads.into(), abreast.into()],
-    )
-}
-
-fn fold(lowering: &mut Lowering, conv: &Conv, patches: Region) -> Result<()> {
-    let (template, planes, volumes) = patch_kernel(lowering, conv, files::FOLD);
-    let threads = planes * volumes.input;
-    template.launch(lowering, threads, &[patches.into(), conv.input.into(), threads.into()])
-}
-
-fn patch_kernel(lowering: &Lowering, conv: &Conv, file: File) -> (Template, usize, Volumes) {
-    let volumes = Volumes::of(&conv.windows);
-    let planes = conv.sets * conv.images * conv.input_channels;
-    let reach = volumes.reach_over(planes).max(planes * volumes.taps * volumes.output);
-    let template = Template::new(file, lowering.dtype(conv.input.buffer), reach)
-        .windows(&conv.windows)
-        .constant("CHANNELS", conv.input_channels);
-    (template, planes, volumes)
+    let leading = conv.images * positions;
+    let batch_strides = vec![conv.images * shape.output, 0, shape.channels * leading];
+    let output = Matrix { start: gathered, transposed: false, leading, batch_strides };
+    let wide = Conv { images: 1, ..*conv };
+    gemm::multiply(lowering, &product(&wide, patches, output, leading), accumulate)
 }

@@ -4,10 +4,12 @@ mod conv;
 mod cumsum;
 mod depthwise;
 mod gemm;
+mod patches;
 mod pool;
 mod scatter;
 mod template;
 
+use self::patches::Kept;
 use super::api::{Dimensions, Product, Properties};
 use super::rows;
 use super::source::Source;
@@ -24,7 +26,7 @@ pub(super) struct Limits {
     pub multiprocessors: usize,
     /// The most shared memory that one block can ask for.
     pub shared_bytes: usize,
-    /// Convolutions unfold this many bytes at a time, or one image if that is larger.
+    /// Convolutions hold this many bytes of patches at a time, unless one image needs more.
     pub unfolded_bytes: usize,
 }
 
@@ -109,10 +111,12 @@ pub(super) struct Lowering {
     pub commands: Vec<Command>,
     /// The matrices whose addresses cuBLAS reads from device memory.
     pub listed: Vec<Region>,
-    /// The plan's arena, and after it room for the scratch of any one step.
+    /// The plan's arena, and after it room for scratch.
     pub arena_bytes: usize,
-    /// The end of the current step's scratch.
+    /// The end of the scratch that outlives its step, and of the current step's.
+    lasting_end: usize,
     scratch_end: usize,
+    kept: Kept,
     /// Whether any command so far can fail a check.
     pub can_fault: bool,
 }
@@ -126,12 +130,15 @@ impl Lowering {
             commands: Vec::new(),
             listed: Vec::new(),
             arena_bytes: plan.arena_bytes,
+            lasting_end: plan.arena_bytes,
             scratch_end: 0,
+            kept: Kept::new(&plan.steps),
             can_fault: false,
         };
         for step in &plan.steps {
-            lowering.scratch_end = plan.arena_bytes;
+            lowering.scratch_end = lowering.lasting_end;
             lowering.step(step)?;
+            lowering.kept.note_writes(step);
         }
         Ok(lowering)
     }
@@ -168,6 +175,13 @@ impl Lowering {
         self.arena_bytes = self.arena_bytes.max(self.scratch_end);
         self.buffers.push(Buffer { dtype, len, home: Home::Arena(offset) });
         Region { buffer: BufferId(self.buffers.len() - 1), offset: 0 }
+    }
+
+    /// A buffer that lives until the end of the plan.
+    fn lasting_scratch(&mut self, dtype: DType, len: usize) -> Region {
+        let region = self.scratch(dtype, len);
+        self.lasting_end = self.scratch_end;
+        region
     }
 
     pub fn launch(&mut self, source: Source, grid: Grid, arguments: Vec<Argument>) -> Result<()> {

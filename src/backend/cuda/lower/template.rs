@@ -2,14 +2,17 @@
 
 use std::fmt::Write;
 
-use super::{Argument, Grid, Lowering};
+use super::{Argument, Grid, Lowering, WARP};
 use crate::array::DType;
 use crate::backend::cuda::source::{self, File, Source, c_type, files};
 use crate::error::Result;
 use crate::primitive::Window;
 
-/// `THREADS` in every hand-written kernel.
+/// `THREADS` in a hand-written kernel, unless it is given another number.
 pub(super) const THREADS: usize = 256;
+/// The most that a block of `planes.cu` may have of threads, and of planes in shared memory.
+const MAX_STAGING_THREADS: usize = 1024;
+const MAX_STAGED_BYTES: usize = 32 << 10;
 
 /// A kernel named after its file, and the definitions that the file expects before it.
 pub(super) struct Template {
@@ -63,6 +66,37 @@ impl Template {
         let grid = Grid { blocks, threads: self.threads, shared_bytes: 0 };
         lowering.launch(Source::new(entry, code, &self.files), grid, with.to_vec())
     }
+
+    /// Launches a kernel that stands on `planes.cu`, whose last parameter is the number of planes.
+    pub fn launch_over_planes(
+        mut self,
+        lowering: &mut Lowering,
+        Planes { count, bytes_read, results }: Planes,
+        with: &[Argument],
+    ) -> Result<()> {
+        self.files.insert(0, files::PLANES);
+        let arguments = [with, &[count.into()]].concat();
+        let staged = (THREADS / results).max(1).min(MAX_STAGED_BYTES / bytes_read);
+        // With fewer results, most of a block would be idle.
+        if (THREADS / 2..=MAX_STAGING_THREADS).contains(&(staged * results)) {
+            let threads = (staged * results).next_multiple_of(WARP);
+            let all_threads = count.div_ceil(staged) * threads;
+            self.constant("STAGED", staged).threads(threads).launch(
+                lowering,
+                all_threads,
+                &arguments,
+            )
+        } else {
+            self.constant("STAGED", 0).launch(lowering, count * results, &arguments)
+        }
+    }
+}
+
+/// The planes of a window kernel, with what it reads and computes for each.
+pub(super) struct Planes {
+    pub count: usize,
+    pub bytes_read: usize,
+    pub results: usize,
 }
 
 /// The sizes of a window over all its axes.

@@ -207,8 +207,12 @@ fn tf32_is_used_only_when_allowed_and_not_precise() {
 #[ignore = "needs CUDA: use scripts/simulate"]
 fn a_convolution_is_the_same_in_any_number_of_chunks() {
     use ConvPass::{Forward, InputGradient, WeightGradient};
-    for pass in [Forward, InputGradient, WeightGradient] {
-        let case = step_cases::convolution(BF16, pass, [3, 3, 2, 4, 6], step_cases::AWKWARD);
+    let (counts, axes) = ([3, 3, 2, 4, 6], step_cases::AWKWARD);
+    let passes = [Forward, InputGradient, WeightGradient]
+        .map(|pass| step_cases::convolution(BF16, pass, counts, axes));
+    // Many output channels, so that the images do not fit in one chunk even if their patches do.
+    let training = step_cases::training(BF16, [1, 9, 1, 2, 400], &[[5, 3, 2, 1, 0]], false);
+    for case in passes.into_iter().chain([training]) {
         let expected = finished(run(&mut cuda(), &case));
         // Single images, parts of a set, and whole sets with and without a gradient for each image.
         for unfolded_bytes in [1, 2500, 4000, 13_000] {

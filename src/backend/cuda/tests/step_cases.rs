@@ -6,7 +6,7 @@ use crate::array::DType::{self, BF16, F16, F32, F64, I32, I64};
 use crate::array::Scalar;
 use crate::plan::{Conv, Cumsum, Gemm, Matrix, MaxPool, Region, ScatterAdd, Step, Unpool};
 use crate::primitive::ConvPass::{self, Forward, InputGradient, WeightGradient};
-use crate::primitive::Window;
+use crate::primitive::{Unary, Window};
 
 /// Both operands are padded, and `a` is shared along the first batch axis.
 pub fn product(
@@ -104,6 +104,31 @@ pub fn convolution(dtype: DType, pass: ConvPass, counts: [usize; 5], axes: &[[us
     case
 }
 
+/// A forward pass and a weight gradient of one input, which may be negated in between.
+pub fn training(dtype: DType, counts: [usize; 5], axes: &[[usize; 5]], negates: bool) -> Case {
+    let mut case = convolution(dtype, Forward, counts, axes);
+    case.name += if negates { ", negated, and its gradient" } else { ", and its gradient" };
+    let Some(Step::Conv(forward)) = case.steps.pop() else { unreachable!() };
+    let len = |region: Region| case.plan().buffers[region.buffer.0].len;
+    let [inputs, weights, outputs] = [forward.input, forward.weight, forward.output].map(len);
+    let input = case.scratch(dtype, inputs);
+    let negate = |case: &mut Case, from| {
+        case.program([&[], &[], &[inputs]], |p| {
+            let x = p.load(from, &[1]);
+            let negated = p.unary(Unary::Neg, x);
+            p.store(input, &[1], negated);
+        });
+    };
+    negate(&mut case, forward.input);
+    case.steps.push(Step::Conv(Conv { input, ..forward }));
+    if negates {
+        negate(&mut case, input);
+    }
+    let (weight, output) = (case.output(dtype, weights), case.input(dtype, outputs));
+    case.steps.push(Step::Conv(Conv { pass: WeightGradient, input, weight, output, ..forward }));
+    case
+}
+
 pub const AWKWARD: &[[usize; 5]] = &[[9, 3, 2, 2, 2], [8, 2, 1, 3, 1]];
 /// The window after the only one would lie past 2^31, which calls for 64-bit indices.
 const FAR: &[[usize; 5]] = &[[6, 3, 1 << 31, 1, 1], [5, 2, 1, 1, 0]];
@@ -125,6 +150,8 @@ pub fn convolutions() -> Vec<Case> {
     add(F32, [3, 1, 1, 1, 5], AWKWARD, ["unfold cublas", "cublas fold", "unfold cublas"]);
     add(BF16, [1, 2, 1, 2, 3], &[[4, 2, 2, 1, 0], [5, 3, 1, 1, 1], [7, 2, 3, 1, 0]], UNFOLDED);
     add(F32, [1, 2, 1, 2, 3], FAR, UNFOLDED);
+    add(F32, [1, 2, 1, 2, 3], &[[32, 3, 1, 1, 1]; 2], UNFOLDED);
+    add(F32, [1, 2, 1, 2, 3], &[[33, 3, 1, 1, 1]; 2], UNFOLDED);
     add(F64, [2, 1, 2, 4, 6], pointwise, ["cublas"; 3]);
     add(F32, [1, 3, 1, 4, 6], pointwise, ["cublas", "cublas", "cublas columns"]);
     add(F32, [2, 3, 2, 8, 18], &[[5, 3, 2, 1, 0]], ABREAST);
@@ -133,13 +160,20 @@ pub fn convolutions() -> Vec<Case> {
     add(F32, [1, 2, 2, 2, 2], FAR, DIRECT);
     let split = [DIRECT[0], DIRECT[1], "depthwise_weight_gradient columns"];
     add(F16, [1, 300, 1, 1, 1], &[[6, 2, 2, 1, 0]; 2], split);
+    cases.extend([
+        training(F32, [2, 3, 2, 4, 6], AWKWARD, false).using("elementwise unfold cublas columns"),
+        training(F32, [2, 3, 2, 8, 18], &[[5, 3, 2, 1, 0]], false)
+            .using("elementwise unfold cublas elementwise cublas"),
+        training(F32, [3, 1, 1, 1, 5], AWKWARD, true)
+            .using("elementwise unfold cublas elementwise unfold cublas"),
+    ]);
     cases
 }
 
 pub fn pooling() -> Vec<Case> {
     let build = |dtype, axes: &[[usize; 5]]| {
         let mut case = Case::new(format!("pooling of {dtype}, {axes:?}"));
-        let (planes, windows) = (5, windows(axes));
+        let (planes, windows) = (19, windows(axes));
         let [inputs, outputs] = [volume(&windows, |w| w.input), volume(&windows, |w| w.output)];
         // Few distinct values, so that windows tie.
         let levels =
@@ -160,6 +194,7 @@ pub fn pooling() -> Vec<Case> {
         build(F32, &[[9, 2, 2, 1, 0]; 2]),
         build(BF16, AWKWARD),
         build(F64, &[[3, 2, 1, 1, 3], [4, 3, 2, 1, 1], [17, 9, 8, 1, 0]]),
+        build(F32, &[[35, 3, 1, 1, 0]; 2]),
         build(F32, FAR),
     ]
 }
