@@ -3,7 +3,7 @@
 use pergrad::{DType, Device, Result, Store};
 use pergrad_sim_counters::Counters;
 
-use crate::traffic::{self, Counts, Moved, Traffic};
+use crate::traffic::{self, COUNTED_TASKS, Counts, Moved, Traffic};
 use crate::workload::{TASKS, WORKLOADS, Workload};
 
 /// The cases that miss a target, with the most bytes and the least use of sectors that each may
@@ -55,17 +55,32 @@ fn memory_bound_programs_move_little_more_than_they_must() -> Result<()> {
     Ok(())
 }
 
+/// The most launches and megabytes of each of [`COUNTED_TASKS`]: the table of `docs/cuda.md`.
+const BOUNDS: [(&str, [(u64, u64); 4]); 3] = [
+    ("mlp", [(22, 62), (14, 10), (11, 13), (19, 23)]),
+    ("cnn", [(40, 76), (30, 75), (30, 88), (44, 108)]),
+    ("gpt", [(176, 506), (146, 375), (163, 351), (230, 592)]),
+];
+
 #[test]
 #[ignore = "needs the simulator: run scripts/test"]
-fn a_warm_adam_step_is_one_graph_of_at_most_25_launches() -> Result<()> {
-    let counters = Counters::open().unwrap();
-    let mut store = traffic::store()?;
-    let workload = Workload::new("mlp", &mut store, 1)?;
-    let launches = traffic::task(&counters, &mut store, &workload, "adam")?.launches;
-    assert!(launches <= 25, "{launches} launches");
-    let names =
+fn each_workload_is_one_graph_of_bounded_launches_and_bytes() -> Result<()> {
+    let (counters, mut misses) = (Counters::open().unwrap(), Vec::new());
+    let calls =
         ["graph_launches", "synchronizations", "allocations", "host_allocations", "module_loads"];
-    assert_eq!(names.map(|name| counters.get(name)), [1, 1, 0, 0, 0], "{names:?}");
+    for (name, bounds) in BOUNDS {
+        let mut store = traffic::store()?;
+        let workload = Workload::new(name, &mut store, 1)?;
+        for (task, bound) in COUNTED_TASKS.into_iter().zip(bounds) {
+            let counts = traffic::task(&counters, &mut store, &workload, task)?;
+            assert_eq!(calls.map(|name| counters.get(name)), [1, 1, 0, 0, 0], "{name}, {task}");
+            let counted = (counts.launches, counts.cached.bytes.div_ceil(1_000_000));
+            if counted.0 > bound.0 || counted.1 > bound.1 {
+                misses.push(format!("{name}, {task}: {counted:?} is over {bound:?}"));
+            }
+        }
+    }
+    assert!(misses.is_empty(), "launches and megabytes:\n{}", misses.join("\n"));
     Ok(())
 }
 
