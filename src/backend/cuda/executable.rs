@@ -4,10 +4,12 @@ use std::mem;
 use std::sync::Arc;
 
 use super::api::{Blas, Function, Graph, Product};
+use super::commands::{Argument, Command, Launch, Lowering};
 use super::kernels::Kernels;
-use super::lower::{Argument, Command, Launch, Lowering};
+use super::lower::lower;
 use super::placement::Placement;
-use super::{Cuda, status};
+use super::resources::Cuda;
+use super::status;
 use crate::array::{Array, TensorType};
 use crate::backend::Outcome;
 use crate::error::Result;
@@ -48,7 +50,7 @@ enum Replay {
 
 impl Loaded {
     pub fn new(cuda: &mut Cuda, plan: Arc<Plan>) -> Result<Self> {
-        let lowering = Lowering::of(&plan, cuda.limits, cuda.settings.tf32)?;
+        let lowering = lower(&plan, cuda.limits, cuda.settings.tf32)?;
         let (mut inputs, mut outputs) = (Vec::new(), vec![BufferId(0); plan.outputs.len()]);
         for (id, buffer) in plan.buffers.iter().enumerate() {
             match buffer.home {

@@ -86,7 +86,7 @@ impl Kernels {
         if let Some(function) = &*slot {
             return Ok(Arc::clone(function));
         }
-        let function = self.device.load(&self.image(source)?, &source.entry)?;
+        let function = Function::load(self.device, &self.image(source)?, &source.entry)?;
         Ok(Arc::clone(slot.insert(Arc::new(function))))
     }
 

@@ -1,16 +1,17 @@
 //! The CUDA back end.
 //!
-//! [`lower`] turns a plan into kernel launches and cuBLAS calls, with [`rows`] generating the
-//! kernels of row programs; neither touches a GPU. [`executable`] compiles the kernels and has
-//! [`placement`] find the buffers. Its first run captures the commands as graphs, which later ones
-//! replay.
+//! [`lower`] turns a plan into [`commands`], with [`rows`] generating the kernels of row programs;
+//! none of them touches a GPU. [`executable`] compiles the kernels and has [`placement`] find the
+//! buffers. Its first run captures the commands as graphs, which later runs replay.
 
 mod api;
 mod cache;
+mod commands;
 mod executable;
 mod kernels;
 mod lower;
 mod placement;
+mod resources;
 mod rows;
 mod source;
 mod staging;
@@ -18,91 +19,19 @@ mod status;
 #[cfg(test)]
 mod tests;
 
-use std::cell::OnceCell;
 use std::sync::Arc;
 
-use self::api::{Allocation, Blas, Device, Properties, Stream};
+use self::api::{Allocation, Properties};
 use self::executable::Loaded;
-use self::lower::Limits;
-use self::staging::Staging;
-use super::{Backend, Executable, Outcome, Settings};
-use crate::error::{Error, ErrorKind, Result, error};
+pub(crate) use self::resources::Cuda;
+use super::{Backend, Executable, Outcome};
+use crate::error::Result;
 use crate::plan::Plan;
 
 /// The name, memory and architecture of each GPU, or why none can be used.
 pub(crate) fn descriptions() -> Result<Vec<String>> {
+    api::load_libraries()?;
     Ok(Properties::all()?.iter().map(ToString::to_string).collect())
-}
-
-/// One store's share of a GPU. Between calls, it has no work in flight.
-pub(crate) struct Cuda {
-    settings: Settings,
-    limits: Limits,
-    variables: Vec<Allocation>,
-    arena: Allocation,
-    /// Counts the arena's moves. A graph is good only for the generation that it was captured in.
-    generation: u64,
-    /// The word in which checks record a fault.
-    status: Allocation,
-    staging: Staging,
-    /// Started by the first plan that multiplies matrices. Declared, so dropped, before its stream.
-    blas: Option<Blas>,
-    stream: Stream,
-    /// The device fault, after which nothing in this store can be trusted.
-    poison: OnceCell<Error>,
-}
-
-impl Cuda {
-    pub(crate) fn new(ordinal: usize, settings: Settings) -> Result<Self> {
-        let device = Device::open(ordinal)?;
-        let stream = Stream::new(device)?;
-        let status = Allocation::new(device, status::CLEAR.len(), "the status word")?;
-        stream.write(status.address, &status::CLEAR)?;
-        Ok(Self {
-            settings,
-            limits: Limits::of(&device.properties),
-            variables: Vec::new(),
-            arena: Allocation::empty(device),
-            generation: 0,
-            status,
-            staging: Staging::new(&stream)?,
-            blas: None,
-            stream,
-            poison: OnceCell::new(),
-        })
-    }
-
-    /// Grows the arena to at least `bytes`. It holds nothing between runs, so nothing is copied.
-    fn reserve(&mut self, bytes: usize) -> Result<()> {
-        if bytes > self.arena.bytes {
-            let device = self.stream.device;
-            // Freed first, as both may not fit. If the new one fails, the next run reserves again.
-            self.arena = Allocation::empty(device);
-            self.generation += 1;
-            self.arena = Allocation::new(device, bytes, "a program's tensors")?;
-        }
-        Ok(())
-    }
-
-    fn ensure_healthy(&self) -> Result<()> {
-        match self.poison.get() {
-            None => Ok(()),
-            Some(fault) => Err(error!(Device, "this store was lost to an earlier device fault")
-                .detail(fault)
-                .help("CUDA cannot recover within a process: restart it, and load a checkpoint")),
-        }
-    }
-
-    /// Passes on the result of queueing work, and poisons the store if the device failed.
-    fn watch<T>(&self, result: Result<T>) -> Result<T> {
-        result.inspect_err(|error| {
-            // The failure may have left copies in flight to memory that is about to be freed.
-            let _ = self.stream.synchronize();
-            if error.kind() == ErrorKind::Device {
-                self.poison.get_or_init(|| error.clone());
-            }
-        })
-    }
 }
 
 impl Backend for Cuda {

@@ -1,8 +1,8 @@
 //! Where each of a plan's buffers is in device memory.
 
-use super::Cuda;
 use super::api::Allocation;
-use super::lower::Argument;
+use super::commands::Argument;
+use super::resources::Cuda;
 use crate::error::Result;
 use crate::plan::{ALIGNMENT, Buffer, BufferId, Home, Region};
 

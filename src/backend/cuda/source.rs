@@ -18,6 +18,17 @@ pub(super) mod files {
     include!(concat!(env!("OUT_DIR"), "/kernels.rs"));
 }
 
+/// The files that every kernel of ours starts with.
+pub(super) const PRELUDE: [File; 7] = [
+    files::PRELUDE,
+    files::PRELUDE_VECTORS,
+    files::PRELUDE_TILES,
+    files::PRELUDE_FUNCTIONS,
+    files::PRELUDE_INDICES,
+    files::PRELUDE_REDUCTIONS,
+    files::PRELUDE_RUNNING_SUMS,
+];
+
 /// One kernel. Equal sources are compiled once.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Source {
@@ -44,7 +55,7 @@ impl Source {
         }
         // The directives make NVRTC's messages and profilers name the right file and line.
         let part = |name: &str, text: &str| format!("#line 1 \"{name}.cu\"\n{text}\n");
-        let mut text = part(files::PRELUDE.name, files::PRELUDE.text);
+        let mut text: String = PRELUDE.iter().map(|file| part(file.name, file.text)).collect();
         text += &part("generated", &self.code);
         text.extend(self.files.iter().map(|file| part(file.name, file.text)));
         text

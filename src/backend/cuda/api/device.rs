@@ -1,28 +1,15 @@
-//! A GPU, and the kernels loaded on it.
+//! A GPU and its context.
 
 use std::collections::BTreeMap;
-use std::ffi::CString;
 use std::fmt;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::result::{self, DriverError};
-use cudarc::driver::sys::{self, CUdevice_attribute as Attribute, CUresult};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
-use super::{Blas, Nvrtc, driver};
+use super::Nvrtc;
+use super::driver::{self, check};
 use crate::error::{Bytes, Result, error};
-
-/// Turns the driver's answer into an error that reads "CUDA could not {action}: {cause}".
-pub(super) fn check<T>(action: impl fmt::Display, answer: Result<T, DriverError>) -> Result<T> {
-    answer.map_err(|cause| {
-        let text = cause.error_string().unwrap_or(c"unknown error").to_string_lossy();
-        match cause.0 {
-            CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
-                error!(OutOfMemory, "CUDA could not {action}: {text}")
-            }
-            code => error!(Device, "CUDA could not {action}: {text} ({code:?})"),
-        }
-    })
-}
 
 /// What can be learned about a GPU without the cost of a context.
 #[derive(Clone, Debug)]
@@ -38,10 +25,9 @@ pub struct Properties {
 }
 
 impl Properties {
-    /// Every GPU, of which there is at least one. Fails unless all the libraries are usable.
+    /// Every GPU, of which there is at least one. Fails unless NVRTC can compile for one.
     pub fn all() -> Result<Vec<Self>> {
         let nvrtc = Nvrtc::get()?;
-        Blas::load()?;
         let query = || (0..result::device::get_count()?).map(Self::query).collect();
         let all: Vec<Self> = check("list the GPUs", query())
             .map_err(|cause| error!(DeviceUnavailable, "{cause}"))?;
@@ -126,53 +112,5 @@ impl Device {
     pub(super) fn exclusive(&self) -> Result<MutexGuard<'_, ()>> {
         self.bind()?;
         Ok(self.exclusive.lock().unwrap_or_else(PoisonError::into_inner))
-    }
-
-    /// Loads a cubin or PTX that NVRTC produced, for the life of the process.
-    pub fn load(&self, image: &[u8], entry: &str) -> Result<Function> {
-        let name = CString::new(entry)
-            .map_err(|_| error!(InvalidArgument, "the kernel name {entry:?} holds a NUL byte"))?;
-        // The driver reads a cubin's headers in place, so they must be aligned.
-        let words: Vec<u64> = bytemuck::pod_collect_to_vec(image);
-        let _exclusive = self.exclusive()?;
-        // SAFETY: a cubin states its own length, and NVRTC ends PTX with a NUL.
-        let module = unsafe { result::module::load_data(words.as_ptr().cast()) };
-        let module = check(format_args!("load the kernel `{entry}`"), module)?;
-        // SAFETY: the module is never unloaded.
-        let handle = unsafe { result::module::get_function(module, name) };
-        let handle = check(format_args!("find an `extern \"C\"` kernel named `{entry}`"), handle)?;
-        Ok(Function { handle, name: entry.to_owned(), shared_bytes: Mutex::new(0) })
-    }
-}
-
-/// A loaded kernel.
-pub struct Function {
-    pub(super) handle: sys::CUfunction,
-    pub(super) name: String,
-    /// The most dynamic shared memory that has been allowed so far.
-    shared_bytes: Mutex<u32>,
-}
-
-// SAFETY: a function handle is valid on any thread where its context is current.
-unsafe impl Send for Function {}
-// SAFETY: as above, and the driver is thread-safe.
-unsafe impl Sync for Function {}
-
-impl Function {
-    /// Opts in to launches with this much dynamic shared memory, as more than 48 KiB needs.
-    pub fn allow_shared(&self, device: &Device, bytes: u32) -> Result<()> {
-        let mut allowed = self.shared_bytes.lock().unwrap_or_else(PoisonError::into_inner);
-        if bytes > *allowed {
-            device.bind()?;
-            let attribute =
-                sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            let value = i32::try_from(bytes).unwrap_or(i32::MAX);
-            // SAFETY: the function's module is never unloaded.
-            let status = unsafe { sys::cuFuncSetAttribute(self.handle, attribute, value) };
-            let size = Bytes(bytes as usize);
-            check(format_args!("give `{}` {size} of shared memory", self.name), status.result())?;
-            *allowed = bytes;
-        }
-        Ok(())
     }
 }

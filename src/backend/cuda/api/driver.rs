@@ -3,13 +3,13 @@
 //! cudarc panics if the library or a symbol is missing, so every symbol that the back end calls is
 //! looked up before any is called.
 
+use std::fmt;
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::CUresult;
-use cudarc::driver::{result, sys};
+use cudarc::driver::result::{self, DriverError};
+use cudarc::driver::sys::{self, CUresult};
 
 use super::component::OLDEST_MAJOR;
-use super::device::check;
 use crate::error::{Error, Result, error};
 
 const SYMBOLS: &str = "cuInit cuDriverGetVersion cuGetErrorString cuDeviceGet \
@@ -61,6 +61,19 @@ fn start() -> Result<i32> {
     }
 }
 
+/// Turns the driver's answer into an error that reads "CUDA could not {action}: {cause}".
+pub(super) fn check<T>(action: impl fmt::Display, answer: Result<T, DriverError>) -> Result<T> {
+    answer.map_err(|cause| {
+        let text = cause.error_string().unwrap_or(c"unknown error").to_string_lossy();
+        match cause.0 {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => {
+                error!(OutOfMemory, "CUDA could not {action}: {text}")
+            }
+            code => error!(Device, "CUDA could not {action}: {text} ({code:?})"),
+        }
+    })
+}
+
 pub(super) fn no_device() -> Error {
     error!(DeviceUnavailable, "the NVIDIA driver sees no GPU")
         .help("check that `nvidia-smi` lists one, and that CUDA_VISIBLE_DEVICES does not hide it")
@@ -76,6 +89,7 @@ mod tests {
         let files = [
             include_str!("device.rs"),
             include_str!("driver.rs"),
+            include_str!("function.rs"),
             include_str!("memory.rs"),
             include_str!("stream.rs"),
         ];

@@ -7,7 +7,7 @@ use cudarc::driver::result;
 use cudarc::driver::sys::CUresult;
 
 use super::Device;
-use super::device::check;
+use super::driver::check;
 use crate::error::{Bytes, Result, error};
 
 /// Device memory, aligned to 256 bytes. An empty one has address zero.

@@ -7,13 +7,21 @@ mod blas;
 mod component;
 mod device;
 mod driver;
+mod function;
 mod memory;
 mod nvrtc;
 mod search;
 mod stream;
 
 pub(super) use blas::{Blas, LISTED_ALIGNMENT, Operand, Product};
-pub(super) use device::{Device, Function, Properties};
+pub(super) use device::{Device, Properties};
+pub(super) use function::Function;
 pub(super) use memory::{Allocation, Pinned};
 pub(super) use nvrtc::{Nvrtc, Target};
 pub(super) use stream::{Dimensions, Graph, Stream};
+
+/// Fails, saying what to install, unless the driver, NVRTC and cuBLAS are all usable.
+pub(super) fn load_libraries() -> crate::Result<()> {
+    Nvrtc::get()?;
+    Blas::load()
+}

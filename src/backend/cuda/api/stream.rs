@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use cudarc::driver::result::{self, stream::StreamKind};
 use cudarc::driver::sys;
 
-use super::device::check;
+use super::driver::check;
 use super::{Device, Function};
 use crate::error::Result;
 

@@ -4,27 +4,35 @@
 //! positions]`, where a patch is every tap of every input channel. The other two passes solve for
 //! the other two factors.
 
-use super::patches::{self, Patches};
+use super::patches::{self, Kept, Patches};
 use super::template::Volumes;
-use super::{Lowering, advance, gemm};
+use super::{advance, gemm};
+use crate::backend::cuda::commands::Lowering;
 use crate::backend::cuda::rows;
 use crate::error::Result;
 use crate::plan::{Conv, Gemm, Matrix, Region};
 use crate::primitive::ConvPass;
 
-pub(super) fn lower(lowering: &mut Lowering, conv: &Conv) -> Result<()> {
-    let kept = patches::kept(lowering, conv)?;
+pub(super) fn lower(lowering: &mut Lowering, conv: &Conv, all_kept: &mut Kept) -> Result<()> {
+    let kept = all_kept.patches(lowering, conv)?;
+    let room = lowering.limits.unfolded_bytes - all_kept.bytes;
     if !sums_images(conv) || !sums_are_small(lowering, conv) {
-        return lower_in_chunks(lowering, conv, kept);
+        return lower_in_chunks(lowering, conv, kept, room);
     }
     // A product for each image fills the GPU, however few results one product has.
     let (sets, len) = (conv.sets * conv.images, Shape::of(conv).weight);
     let weight = lowering.scratch(lowering.dtype(conv.input.buffer).widened(), sets * len);
-    lower_in_chunks(lowering, &Conv { sets, images: 1, weight, ..*conv }, kept)?;
+    lower_in_chunks(lowering, &Conv { sets, images: 1, weight, ..*conv }, kept, room)?;
     rows::sum_parts(lowering, weight, conv.weight, [conv.sets, conv.images, len])
 }
 
-fn lower_in_chunks(lowering: &mut Lowering, conv: &Conv, kept: Option<Patches>) -> Result<()> {
+/// Takes as many images at a time as `room` has bytes for.
+fn lower_in_chunks(
+    lowering: &mut Lowering,
+    conv: &Conv,
+    kept: Option<Patches>,
+    room: usize,
+) -> Result<()> {
     let (dtype, shape) = (lowering.dtype(conv.input.buffer), Shape::of(conv));
     let sums_images = sums_images(conv);
     if patches::is_pointwise(conv) && !sums_images {
@@ -32,7 +40,6 @@ fn lower_in_chunks(lowering: &mut Lowering, conv: &Conv, kept: Option<Patches>) 
     }
 
     let per_image = shape.patches + if sums_images { shape.output } else { 0 };
-    let room = lowering.limits.unfolded_bytes - lowering.kept.bytes;
     let capacity = (room / (per_image * dtype.size())).max(1);
     let (sets, images) = ((capacity / conv.images).clamp(1, conv.sets), capacity.min(conv.images));
     let unfolded = if kept.is_some() { 0 } else { sets * images * shape.patches };

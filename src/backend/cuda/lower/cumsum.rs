@@ -1,7 +1,7 @@
 //! Running sums.
 
 use super::template::Template;
-use super::{Argument, Lowering, WARP};
+use crate::backend::cuda::commands::{Argument, Lowering, WARP};
 use crate::backend::cuda::source::files;
 use crate::error::Result;
 use crate::plan::{Cumsum, Region};

@@ -1,7 +1,7 @@
 //! Convolutions whose groups have one input channel, which are too thin for matrix products.
 
 use super::template::{Template, Volumes};
-use super::{Lowering, WARP};
+use crate::backend::cuda::commands::{Lowering, WARP};
 use crate::backend::cuda::rows;
 use crate::backend::cuda::source::{File, files};
 use crate::error::Result;

@@ -2,9 +2,10 @@
 
 use std::cmp::Reverse;
 
+use super::advance;
 use super::template::{THREADS, Template};
-use super::{Argument, Command, Lowering, advance};
 use crate::backend::cuda::api::{LISTED_ALIGNMENT, Operand, Product};
+use crate::backend::cuda::commands::{Argument, Command, Lowering};
 use crate::backend::cuda::source::files;
 use crate::error::{Result, error};
 use crate::plan::{Gemm, Matrix};

@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 
 use super::template::{Planes, Template, Volumes};
-use super::{Lowering, advance, depthwise};
+use super::{advance, depthwise};
+use crate::backend::cuda::commands::Lowering;
 use crate::backend::cuda::source::{File, files};
 use crate::error::Result;
 use crate::plan::{Conv, Region, Step};
@@ -74,24 +75,21 @@ impl Kept {
             self.unfolded.retain(|origin, _| !writes.contains(&origin.input.buffer));
         }
     }
-}
 
-/// All of a step's patches, if an earlier step has unfolded them or a later one will want them.
-/// Those kept take at most half of the memory for unfolding.
-pub(super) fn kept(lowering: &mut Lowering, conv: &Conv) -> Result<Option<Patches>> {
-    let Some(origin) = Origin::of(conv) else { return Ok(None) };
-    let dtype = lowering.dtype(conv.input.buffer);
-    let (kept, bytes) = (&mut lowering.kept, Patches::len(conv) * dtype.size());
-    let later = kept.readers.entry(origin).and_modify(|readers| *readers -= 1).or_default();
-    let suits = *later > 0 && kept.bytes + bytes <= lowering.limits.unfolded_bytes / 2;
-    if !suits || kept.unfolded.contains_key(&origin) {
-        return Ok(kept.unfolded.get(&origin).copied());
+    /// All of a step's patches, if an earlier step has unfolded them or a later one will want them.
+    /// Those kept take at most half of the memory for unfolding.
+    pub fn patches(&mut self, lowering: &mut Lowering, conv: &Conv) -> Result<Option<Patches>> {
+        let Some(origin) = Origin::of(conv) else { return Ok(None) };
+        let (dtype, len) = (lowering.dtype(conv.input.buffer), Patches::len(conv));
+        let later = self.readers.entry(origin).and_modify(|readers| *readers -= 1).or_default();
+        let fits = self.bytes + len * dtype.size() <= lowering.limits.unfolded_bytes / 2;
+        if *later > 0 && fits && !self.unfolded.contains_key(&origin) {
+            self.bytes += len * dtype.size();
+            let start = lowering.lasting_scratch(dtype, len);
+            self.unfolded.insert(origin, unfold(lowering, conv, start)?);
+        }
+        Ok(self.unfolded.get(&origin).copied())
     }
-    kept.bytes += bytes;
-    let start = lowering.lasting_scratch(dtype, Patches::len(conv));
-    let patches = unfold(lowering, conv, start)?;
-    lowering.kept.unfolded.insert(origin, patches);
-    Ok(Some(patches))
 }
 
 /// Whether the input is its own patches, image by image.

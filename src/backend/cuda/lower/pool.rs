@@ -1,7 +1,7 @@
 //! Max pooling and its transpose.
 
-use super::Lowering;
 use super::template::{Planes, Template, Volumes};
+use crate::backend::cuda::commands::Lowering;
 use crate::backend::cuda::source::files;
 use crate::error::Result;
 use crate::plan::{MaxPool, Unpool};

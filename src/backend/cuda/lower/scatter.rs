@@ -1,8 +1,8 @@
 //! Scatter-add with no atomics: sort the indices, then let each result gather its own values.
 
 use super::template::Template;
-use super::{Argument, Lowering, WARP};
 use crate::array::DType;
+use crate::backend::cuda::commands::{Argument, Lowering, WARP};
 use crate::backend::cuda::source::{File, files};
 use crate::error::{Result, ensure};
 use crate::plan::{Region, ScatterAdd};

@@ -2,8 +2,8 @@
 
 use std::fmt::Write;
 
-use super::{Argument, Grid, Lowering, WARP};
 use crate::array::DType;
+use crate::backend::cuda::commands::{Argument, Grid, Lowering, WARP};
 use crate::backend::cuda::source::{self, File, Source, c_type, files};
 use crate::error::Result;
 use crate::primitive::Window;

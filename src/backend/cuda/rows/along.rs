@@ -13,7 +13,7 @@ use super::schedule::{Schedule, Walk};
 use super::signature::Signature;
 use super::tiles::Placement;
 use crate::array::DType;
-use crate::backend::cuda::lower::{Grid, Lowering, WARP};
+use crate::backend::cuda::commands::{Grid, Lowering, WARP};
 use crate::backend::cuda::source::c_type;
 use crate::error::Result;
 use crate::plan::{Region, RowProgram, Sink, ValueId};

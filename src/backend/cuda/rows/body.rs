@@ -10,7 +10,7 @@ use super::code::{Code, emit};
 use super::flow::{Flow, Scope};
 use super::signature::Signature;
 use super::vectors::Vectors;
-use crate::backend::cuda::lower::{Argument, Grid, Lowering};
+use crate::backend::cuda::commands::{Argument, Grid, Lowering};
 use crate::backend::cuda::source::{self, Source, c_type};
 use crate::error::{Result, error};
 use crate::plan::{Access, Home, Instruction, RowProgram, Sink, ValueId};

@@ -10,7 +10,7 @@ use super::expression::literal;
 use super::tiles::SECTOR_BYTES;
 use super::{Size, access, dense_strides, is_stream, load, point_accesses};
 use crate::array::DType;
-use crate::backend::cuda::lower::{Lowering, WARP};
+use crate::backend::cuda::commands::{Lowering, WARP};
 use crate::backend::cuda::source::c_type;
 use crate::error::Result;
 use crate::plan::{Access, Region, RowProgram, Sink, ValueId};

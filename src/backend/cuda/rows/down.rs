@@ -11,7 +11,7 @@ use super::signature::Signature;
 use super::tiles::{self, Placement, Tile};
 use super::vectors::Vectors;
 use super::{Size, is_stream};
-use crate::backend::cuda::lower::{Grid, Lowering, WARP};
+use crate::backend::cuda::commands::{Grid, Lowering, WARP};
 use crate::backend::cuda::source::c_type;
 use crate::error::Result;
 use crate::plan::{RowProgram, Sink};

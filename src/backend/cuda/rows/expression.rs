@@ -3,7 +3,7 @@
 use super::body::Body;
 use super::flow::Scope;
 use crate::array::{DType, Scalar};
-use crate::backend::cuda::lower::Argument;
+use crate::backend::cuda::commands::Argument;
 use crate::backend::cuda::source::c_type;
 use crate::plan::{Access, Affine, Instruction, Region, ValueId};
 use crate::primitive::{Binary, Compare, Unary};

@@ -25,7 +25,7 @@ mod transposed;
 mod vectors;
 
 use self::schedule::Schedule;
-use super::lower::Lowering;
+use super::commands::Lowering;
 use crate::error::Result;
 use crate::plan::{Access, Affine, Instruction, Level, Region, RowProgram, Sink, Value, ValueId};
 use crate::primitive::Reduction;

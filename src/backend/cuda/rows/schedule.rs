@@ -4,7 +4,7 @@ use super::flow::{Flow, Pass, RowReduction};
 use super::tiles::{self, SECTOR_BYTES, Tile};
 use super::vectors::Vectors;
 use super::{Size, has_column_sinks, is_stream, point_accesses};
-use crate::backend::cuda::lower::{Lowering, WARP};
+use crate::backend::cuda::commands::{Lowering, WARP};
 use crate::plan::{Access, Instruction, RowProgram, Sink, ValueId};
 
 const ELEMENTWISE_THREADS: usize = 256;

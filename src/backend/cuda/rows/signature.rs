@@ -7,7 +7,7 @@ use std::collections::HashMap;
 
 use super::Size;
 use crate::array::DType;
-use crate::backend::cuda::lower::Argument;
+use crate::backend::cuda::commands::Argument;
 use crate::backend::cuda::source::{self, c_type};
 use crate::plan::{Access, Affine, Instruction, Region, RowProgram, Sink};
 

@@ -10,7 +10,7 @@ use super::body::Body;
 use super::code::emit;
 use super::flow::Scope;
 use super::vectors::MAX_BYTES;
-use crate::backend::cuda::lower::{Lowering, WARP};
+use crate::backend::cuda::commands::{Lowering, WARP};
 use crate::backend::cuda::source::c_type;
 use crate::plan::{Access, Instruction, RowProgram, ValueId};
 

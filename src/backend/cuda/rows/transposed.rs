@@ -13,7 +13,7 @@ use super::point_accesses;
 use super::signature::Signature;
 use super::tiles::{self, Placement, Tile};
 use super::vectors::{MAX_BYTES, Vectors};
-use crate::backend::cuda::lower::{Grid, Lowering, WARP};
+use crate::backend::cuda::commands::{Grid, Lowering, WARP};
 use crate::error::Result;
 use crate::plan::{Access, Instruction, RowProgram, Sink, ValueId};
 

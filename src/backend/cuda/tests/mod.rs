@@ -15,8 +15,9 @@ use rayon::prelude::*;
 use self::builder::Case;
 use super::Cuda;
 use super::api::{Nvrtc, Target};
-use super::lower::{Command, Limits, Lowering};
-use super::source::{Source, files};
+use super::commands::{Command, Limits};
+use super::lower::lower;
+use super::source::{PRELUDE, Source, files};
 use crate::array::{Array, DType};
 use crate::backend::cpu::Cpu;
 use crate::backend::{Backend, Outcome, Settings};
@@ -118,7 +119,7 @@ suites! {
 }
 
 fn commands(case: &Case) -> Vec<Command> {
-    Lowering::of(&case.plan(), H100, false).unwrap().commands
+    lower(&case.plan(), H100, false).unwrap().commands
 }
 
 fn sources(case: &Case) -> Vec<Source> {
@@ -159,7 +160,7 @@ fn every_kernel_builds_for_ampere_and_hopper_with_no_spills() {
         let new = sources(&case).into_iter().filter(|source| seen.insert(source.clone()));
         kernels.extend(new.map(|source| (case.name.clone(), source)));
     }
-    for file in files::ALL.iter().filter(|file| **file != files::PRELUDE) {
+    for file in files::ALL.iter().filter(|file| !PRELUDE.contains(file)) {
         assert!(seen.iter().any(|source| source.files.contains(file)), "{} is unused", file.name);
     }
 

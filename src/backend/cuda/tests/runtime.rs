@@ -199,7 +199,7 @@ fn tf32_is_used_only_when_allowed_and_not_precise() {
     assert_eq!(product(true, true), None);
     // cuBLAS is free to be more exact than it is asked to be, so the request is what is checked.
     let plan = step_cases::product(F32, &[], [2; 3], [false; 2]).plan();
-    let commands = super::Lowering::of(&plan, super::H100, true).unwrap().commands;
+    let commands = super::lower(&plan, super::H100, true).unwrap().commands;
     assert!(matches!(&commands[0], super::Command::Product(product) if product.tf32));
 }
 
@@ -243,6 +243,6 @@ fn heads_take_one_call_if_they_are_small_and_aligned() {
 #[test]
 fn a_side_too_long_for_cublas_is_an_error() {
     let plan = step_cases::product(F32, &[], [1, 1, 1 << 31], [false; 2]).plan();
-    let error = super::Lowering::of(&plan, super::H100, false).err().unwrap();
+    let error = super::lower(&plan, super::H100, false).err().unwrap();
     assert!(error.to_string().contains("too long for cuBLAS"), "{error}");
 }

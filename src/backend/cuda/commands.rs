@@ -1,0 +1,166 @@
+//! The kernel launches and cuBLAS calls that a plan is lowered to, and their scratch memory.
+
+use super::api::{Dimensions, Product, Properties};
+use super::source::Source;
+use crate::array::DType;
+use crate::error::{Error, Result, error};
+use crate::plan::{ALIGNMENT, Buffer, BufferId, Call, Home, Plan, Region};
+use crate::primitive::HostFunction;
+
+pub(super) const WARP: usize = 32;
+
+/// What a plan is fitted to.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Limits {
+    pub multiprocessors: usize,
+    /// The most shared memory that one block can ask for.
+    pub shared_bytes: usize,
+    /// Convolutions hold this many bytes of patches at a time, unless one image needs more.
+    pub unfolded_bytes: usize,
+}
+
+impl Limits {
+    pub fn of(gpu: &Properties) -> Self {
+        let Properties { multiprocessors, shared_bytes, memory_bytes, .. } = *gpu;
+        Self { multiprocessors, shared_bytes, unfolded_bytes: (memory_bytes / 32).min(256 << 20) }
+    }
+}
+
+pub(super) enum Command {
+    Launch(Launch),
+    Product(Product<Argument>),
+    Host(Call<HostFunction>),
+}
+
+impl Command {
+    pub fn launch(&self) -> Option<&Launch> {
+        match self {
+            Self::Launch(launch) => Some(launch),
+            Self::Product(_) | Self::Host(_) => None,
+        }
+    }
+}
+
+pub(super) struct Launch {
+    pub source: Source,
+    pub dimensions: Dimensions,
+    pub arguments: Vec<Argument>,
+    /// Where the user built the kernel, if it is theirs.
+    pub site: Option<String>,
+}
+
+impl Launch {
+    /// Adds to an error about this kernel where it came from.
+    pub fn locate(&self, error: Error) -> Error {
+        match &self.site {
+            Some(site) => error.detail(format_args!("at {site}")),
+            None => error,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Argument {
+    /// A number, in as many of the low bytes as its parameter has.
+    Bits(u64),
+    Pointer(Region),
+    /// A pointer to the status word.
+    Status,
+    /// A pointer to the address of this entry of [`Lowering::listed`], which those of the later
+    /// entries follow.
+    List(usize),
+}
+
+impl From<usize> for Argument {
+    fn from(number: usize) -> Self {
+        Self::Bits(number as u64)
+    }
+}
+
+impl From<Region> for Argument {
+    fn from(region: Region) -> Self {
+        Self::Pointer(region)
+    }
+}
+
+/// A one-dimensional launch.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Grid {
+    pub blocks: usize,
+    pub threads: usize,
+    pub shared_bytes: usize,
+}
+
+/// The commands of a plan, and the buffers that they use.
+pub(super) struct Lowering {
+    pub limits: Limits,
+    pub tf32: bool,
+    /// The plan's buffers, then scratch.
+    pub buffers: Vec<Buffer>,
+    pub commands: Vec<Command>,
+    /// The matrices whose addresses cuBLAS reads from device memory.
+    pub listed: Vec<Region>,
+    /// The plan's arena, and after it room for scratch.
+    pub arena_bytes: usize,
+    /// The end of the scratch that outlives its step, and of the current step's.
+    lasting_end: usize,
+    scratch_end: usize,
+    /// Whether any command so far can fail a check.
+    pub can_fault: bool,
+}
+
+impl Lowering {
+    pub fn new(plan: &Plan, limits: Limits, tf32: bool) -> Self {
+        Self {
+            limits,
+            tf32,
+            buffers: plan.buffers.clone(),
+            commands: Vec::new(),
+            listed: Vec::new(),
+            arena_bytes: plan.arena_bytes,
+            lasting_end: plan.arena_bytes,
+            scratch_end: plan.arena_bytes,
+            can_fault: false,
+        }
+    }
+
+    /// Frees the scratch of the current step.
+    pub fn end_step(&mut self) {
+        self.scratch_end = self.lasting_end;
+    }
+
+    pub fn dtype(&self, buffer: BufferId) -> DType {
+        self.buffers[buffer.0].dtype
+    }
+
+    /// A buffer that lives until the end of the current step.
+    pub fn scratch(&mut self, dtype: DType, len: usize) -> Region {
+        let offset = self.scratch_end.next_multiple_of(ALIGNMENT);
+        self.scratch_end = offset + len * dtype.size();
+        self.arena_bytes = self.arena_bytes.max(self.scratch_end);
+        self.buffers.push(Buffer { dtype, len, home: Home::Arena(offset) });
+        Region { buffer: BufferId(self.buffers.len() - 1), offset: 0 }
+    }
+
+    /// A buffer that lives until the end of the plan.
+    pub fn lasting_scratch(&mut self, dtype: DType, len: usize) -> Region {
+        let region = self.scratch(dtype, len);
+        self.lasting_end = self.scratch_end;
+        region
+    }
+
+    pub fn launch(&mut self, source: Source, grid: Grid, arguments: Vec<Argument>) -> Result<()> {
+        let Grid { blocks, threads, shared_bytes } = grid;
+        if blocks > i32::MAX as usize {
+            let error = error!(Shape, "an op needs {blocks} blocks, more than CUDA can launch");
+            return Err(error.help("apply it to the tensor in slices"));
+        }
+        let dimensions = Dimensions {
+            grid: [blocks as u32, 1, 1],
+            block: [threads as u32, 1, 1],
+            shared_bytes: shared_bytes as u32,
+        };
+        self.commands.push(Command::Launch(Launch { source, dimensions, arguments, site: None }));
+        Ok(())
+    }
+}

@@ -1,0 +1,82 @@
+//! What one store holds on a GPU, and whether it can still be trusted.
+
+use std::cell::OnceCell;
+
+use super::api::{self, Allocation, Blas, Device, Stream};
+use super::commands::Limits;
+use super::staging::Staging;
+use super::status;
+use crate::backend::Settings;
+use crate::error::{Error, ErrorKind, Result, error};
+
+/// One store's share of a GPU. Between calls, it has no work in flight.
+pub(crate) struct Cuda {
+    pub(super) settings: Settings,
+    pub(super) limits: Limits,
+    pub(super) variables: Vec<Allocation>,
+    pub(super) arena: Allocation,
+    /// Counts the arena's moves. A graph is good only for the generation that it was captured in.
+    pub(super) generation: u64,
+    /// The word in which checks record a fault.
+    pub(super) status: Allocation,
+    pub(super) staging: Staging,
+    /// Started by the first plan that multiplies matrices. Declared, so dropped, before its stream.
+    pub(super) blas: Option<Blas>,
+    pub(super) stream: Stream,
+    /// The device fault, after which nothing in this store can be trusted.
+    poison: OnceCell<Error>,
+}
+
+impl Cuda {
+    pub(crate) fn new(ordinal: usize, settings: Settings) -> Result<Self> {
+        api::load_libraries()?;
+        let device = Device::open(ordinal)?;
+        let stream = Stream::new(device)?;
+        let status = Allocation::new(device, status::CLEAR.len(), "the status word")?;
+        stream.write(status.address, &status::CLEAR)?;
+        Ok(Self {
+            settings,
+            limits: Limits::of(&device.properties),
+            variables: Vec::new(),
+            arena: Allocation::empty(device),
+            generation: 0,
+            status,
+            staging: Staging::new(&stream)?,
+            blas: None,
+            stream,
+            poison: OnceCell::new(),
+        })
+    }
+
+    /// Grows the arena to at least `bytes`. It holds nothing between runs, so nothing is copied.
+    pub(super) fn reserve(&mut self, bytes: usize) -> Result<()> {
+        if bytes > self.arena.bytes {
+            let device = self.stream.device;
+            // Freed first, as both may not fit. If the new one fails, the next run reserves again.
+            self.arena = Allocation::empty(device);
+            self.generation += 1;
+            self.arena = Allocation::new(device, bytes, "a program's tensors")?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn ensure_healthy(&self) -> Result<()> {
+        match self.poison.get() {
+            None => Ok(()),
+            Some(fault) => Err(error!(Device, "this store was lost to an earlier device fault")
+                .detail(fault)
+                .help("CUDA cannot recover within a process: restart it, and load a checkpoint")),
+        }
+    }
+
+    /// Passes on the result of queueing work, and poisons the store if the device failed.
+    pub(super) fn watch<T>(&self, result: Result<T>) -> Result<T> {
+        result.inspect_err(|error| {
+            // The failure may have left copies in flight to memory that is about to be freed.
+            let _ = self.stream.synchronize();
+            if error.kind() == ErrorKind::Device {
+                self.poison.get_or_init(|| error.clone());
+            }
+        })
+    }
+}
