@@ -13,8 +13,9 @@ use crate::error::{Result, ensure, error};
 /// adopts the tensor's type; tensors of different types never mix without a [`cast`](Self::cast).
 /// A negative axis counts from the end.
 ///
-/// `/` is for floats, and [`div_trunc`](Self::div_trunc) for integers. `%` has the sign of its left side,
-/// as in Rust, and gives 0 for an integer divisor of 0. `&`, `|`, `^` and `!` combine booleans.
+/// `/` is for floats, and [`div_trunc`](Self::div_trunc) for integers, whose arithmetic wraps. `%` has the
+/// sign of its left side, as in Rust, and gives 0 for an integer divisor of 0. `&`, `|` and `^` take
+/// booleans or integers, and `!` booleans.
 #[derive(Clone, Copy)]
 #[must_use = "a tensor that no output uses is never computed"]
 pub struct Tensor<'g> {

@@ -71,7 +71,8 @@ impl Tensor<'_> {
     #[track_caller]
     pub fn huber_loss(self, targets: Self, delta: f64) -> Self {
         self.op("huber_loss", || {
-            ensure!(delta > 0.0, InvalidArgument, "delta must be positive, got {delta}");
+            let valid = delta > 0.0 && delta.is_finite();
+            ensure!(valid, InvalidArgument, "delta must be positive and finite, got {delta}");
             let (x, y) = self.with_targets(targets)?;
             let near = (x - y).clip(-delta, delta);
             Ok(0.5 * near.square() + delta * (x - y - near).abs())

@@ -36,7 +36,7 @@ impl Tensor<'_> {
         })
     }
 
-    /// `self @ weight^T + bias`, with the weight `[outputs, inputs]` as in PyTorch.
+    /// `self @ weight^T + bias`, with the weight `[outputs, inputs]` and the bias `[outputs]`, as in PyTorch.
     #[track_caller]
     pub fn linear(self, weight: Self, bias: Option<Self>) -> Self {
         self.op("linear", || {
@@ -49,7 +49,10 @@ impl Tensor<'_> {
             let fits = self.shape().last() == Some(&inputs);
             ensure!(fits, Shape, "expected [.., {inputs}] for the weight {weight:?}, got {self:?}");
             let product = self.matmul(weight.t());
-            Ok(bias.map_or(product, |bias| product + bias))
+            let Some(bias) = bias else { return Ok(product) };
+            let outputs = weight.extent(0);
+            ensure!(bias.shape() == [outputs], Shape, "expected a bias [{outputs}], got {bias:?}");
+            Ok(product + bias)
         })
     }
 

@@ -25,6 +25,7 @@ fn every_mistake_names_its_op_and_line() {
     let cases: &[(Mistake, ErrorKind, &str)] = &[
         (|_, x| x.matmul(x), Shape, "cannot multiply f32[2, 3] by f32[2, 3]"),
         (|_, x| x.t().linear(x, None), Shape, "expected [.., 3] for the weight f32[2, 3]"),
+        (|_, x| x.linear(x, Some(x.slice(1, ..1))), Shape, "expected a bias [2], got f32[2, 1]"),
         (|_, x| x.matmul(x.sum()), Shape, "use `*` for scalars"),
         (|_, x| x + x.cast(DType::F64), Type, "f32[2, 3] and f64[2, 3]"),
         (|_, x| x.cast(DType::I64) * 0.5, Type, "i64 cannot hold the scalar 0.5"),
@@ -62,6 +63,7 @@ fn every_mistake_names_its_op_and_line() {
         ),
         (|_, x| x.layer_norm(-1e-5), InvalidArgument, "epsilon must be at least 0"),
         (|_, x| x.rms_norm(f64::NAN), InvalidArgument, "epsilon must be at least 0"),
+        (|_, x| x.huber_loss(x, f64::INFINITY), InvalidArgument, "positive and finite"),
         (|_, x| x.dropout(1.5), InvalidArgument, "from 0 to 1"),
         (|g, x| g.cond(x.any(), || [x, x], || [x, x.t()])[0], Shape, "f32[2, 3] and f32[3, 2]"),
         (|g, x| g.cond(x.gt(0.0), || x, || x), Type, "expected one boolean"),
