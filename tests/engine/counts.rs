@@ -57,9 +57,9 @@ fn memory_bound_programs_move_little_more_than_they_must() -> Result<()> {
 
 /// The most launches and megabytes of each of [`COUNTED_TASKS`]: the table of `docs/cuda.md`.
 const BOUNDS: [(&str, [(u64, u64); 4]); 3] = [
-    ("mlp", [(22, 62), (14, 10), (11, 13), (19, 23)]),
-    ("cnn", [(40, 76), (30, 75), (30, 88), (44, 108)]),
-    ("gpt", [(176, 506), (146, 375), (163, 351), (230, 592)]),
+    ("mlp", [(22, 62), (14, 10), (11, 13), (19, 21)]),
+    ("cnn", [(40, 76), (30, 75), (30, 88), (44, 101)]),
+    ("gpt", [(176, 506), (146, 375), (163, 351), (230, 433)]),
 ];
 
 #[test]

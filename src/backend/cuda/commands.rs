@@ -1,5 +1,7 @@
 //! The kernel launches and cuBLAS calls that a plan is lowered to, and their scratch memory.
 
+use std::collections::HashMap;
+
 use super::api::{Dimensions, Product, Properties};
 use super::source::Source;
 use crate::array::DType;
@@ -97,6 +99,8 @@ pub(super) struct Lowering {
     pub tf32: bool,
     /// The plan's buffers, then scratch.
     pub buffers: Vec<Buffer>,
+    /// Each buffer that keeps some contents of another, whose memory it must therefore share.
+    pub heirs: HashMap<BufferId, BufferId>,
     pub commands: Vec<Command>,
     /// The matrices whose addresses cuBLAS reads from device memory.
     pub listed: Vec<Region>,
@@ -115,6 +119,7 @@ impl Lowering {
             limits,
             tf32,
             buffers: plan.buffers.clone(),
+            heirs: HashMap::new(),
             commands: Vec::new(),
             listed: Vec::new(),
             arena_bytes: plan.arena_bytes,

@@ -62,8 +62,8 @@ impl Loaded {
         let transfers = plan.inputs.iter().chain(&plan.outputs).map(TensorType::bytes);
         cuda.staging.reserve(&cuda.stream, transfers.chain([status::CLEAR.len()]))?;
 
-        let Lowering { buffers, commands, listed, arena_bytes, can_fault, .. } = lowering;
-        let mut placement = Placement::new(cuda, buffers, arena_bytes, listed)?;
+        let Lowering { buffers, heirs, commands, listed, arena_bytes, can_fault, .. } = lowering;
+        let mut placement = Placement::new(cuda, buffers, &heirs, arena_bytes, listed)?;
         let segments = segments(cuda, commands)?;
         placement.settle(cuda)?;
         Ok(Self { plan, segments, placement, inputs, outputs, can_fault })

@@ -1,5 +1,7 @@
 //! Where each of a plan's buffers is in device memory.
 
+use std::collections::HashMap;
+
 use super::api::Allocation;
 use super::commands::Argument;
 use super::resources::Cuda;
@@ -21,6 +23,7 @@ enum Place {
     Variable(usize),
     Arena(usize),
     Own(Allocation),
+    With(BufferId),
 }
 
 impl Placement {
@@ -28,13 +31,16 @@ impl Placement {
     pub fn new(
         cuda: &Cuda,
         buffers: Vec<Buffer>,
+        heirs: &HashMap<BufferId, BufferId>,
         arena_bytes: usize,
         listed: Vec<Region>,
     ) -> Result<Self> {
         let mut arena_bytes = if cuda.settings.separate_buffers { 0 } else { arena_bytes };
-        let buffers = (buffers.into_iter())
-            .map(|buffer| place(cuda, &buffer, &mut arena_bytes).map(|place| (buffer, place)))
-            .collect::<Result<_>>()?;
+        let placed = |(index, buffer): (usize, Buffer)| match heirs.get(&BufferId(index)) {
+            Some(&old) => Ok((buffer, Place::With(old))),
+            None => place(cuda, &buffer, &mut arena_bytes).map(|place| (buffer, place)),
+        };
+        let buffers = buffers.into_iter().enumerate().map(placed).collect::<Result<_>>()?;
         let list_bytes = listed.len() * size_of::<u64>();
         let list = Allocation::new(cuda.stream.device, list_bytes, "the addresses of matrices")?;
         Ok(Self { buffers, arena_bytes, listed, list, generation: None })
@@ -62,6 +68,7 @@ impl Placement {
             Place::Variable(index) => cuda.variables[*index].address,
             Place::Arena(offset) => cuda.arena.address + *offset as u64,
             Place::Own(allocation) => allocation.address,
+            Place::With(old) => self.address(cuda, *old),
         }
     }
 

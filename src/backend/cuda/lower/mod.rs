@@ -8,8 +8,10 @@ mod patches;
 mod pool;
 mod scatter;
 mod template;
+mod zero_rows;
 
 use self::patches::Kept;
+use self::zero_rows::ZeroRows;
 use super::api::Dimensions;
 use super::commands::{Command, Launch, Limits, Lowering};
 use super::rows;
@@ -30,7 +32,10 @@ pub(super) fn lower(plan: &Plan, limits: Limits, tf32: bool) -> Result<Lowering>
 
 fn lower_step(lowering: &mut Lowering, step: &Step, kept: &mut Kept) -> Result<()> {
     match step {
-        Step::Rows(program) => rows::lower(lowering, program),
+        Step::Rows(program) => match ZeroRows::of(lowering, program) {
+            Some(zeroing) => zeroing.lower(lowering),
+            None => rows::lower(lowering, program),
+        },
         Step::Gemm(gemm) => gemm::lower(lowering, gemm),
         Step::Conv(conv) if depthwise::suits(conv) => depthwise::lower(lowering, conv),
         Step::Conv(conv) => conv::lower(lowering, conv, kept),

@@ -110,6 +110,7 @@ suites! {
     row_cases::long_rows,
     row_cases::columns,
     row_cases::far_positions,
+    row_cases::zeroed_rows,
     random_cases::programs,
     step_cases::products,
     step_cases::convolutions,

@@ -3,7 +3,7 @@
 use super::builder::{COLUMNS, Case, POINTS, Program, ROWS, noise, strided};
 use crate::array::DType::{self, BF16, Bool, F16, F32, F64, I32, I64, U8};
 use crate::array::Scalar;
-use crate::plan::{Instruction, Region, Step, ValueId};
+use crate::plan::{Home, Instruction, Region, Step, ValueId};
 use crate::primitive::Binary::{self, Add, Div, Mul, Sub};
 use crate::primitive::Reduction::{Max, Min, Prod, Sum};
 use crate::primitive::{Compare, Unary};
@@ -461,4 +461,42 @@ pub fn far_positions() -> Vec<Case> {
         transposes().swap_remove(9),
     ];
     narrow.map(widen).into_iter().chain([far]).collect()
+}
+
+/// Rows that a flag keeps or zeroes in place, and programs that only look like that.
+pub fn zeroed_rows() -> Vec<Case> {
+    let build = |dtype: DType, len: usize, fill: f64, flag_keeps: bool, kernels| {
+        let (mut case, rows) = (Case::new(format!("zeroed rows, {dtype}, {len}, {fill}")), 5);
+        let (domain, dense): ([&[usize]; 3], _) = ([&[], &[], &[rows, len]], [len as isize, 1]);
+        let flags = case.input_with(Bool, rows, |row| Scalar::Int(i64::from(row % 3 == 1)));
+        let values = case.scratch(dtype, rows * len);
+        let results = case.buffer(dtype, rows * len, Home::Arena(0));
+        case.program(domain, |p| {
+            let x = p.input(dtype, POINTS);
+            // The negative half of the values become NaN, which zeroing must remove.
+            let root = if dtype.is_float() { p.unary(Unary::Sqrt, x) } else { x };
+            p.store(values, &dense, root);
+        });
+        case.program(domain, |p| {
+            let (flag, x) = (p.load(flags, &[1, 0]), p.load(values, &dense));
+            let fill = p.constant(dtype, fill);
+            let (a, b) = if flag_keeps { (x, fill) } else { (fill, x) };
+            let chosen = p.push(dtype, Instruction::Select(flag, a, b));
+            p.store(results, &dense, chosen);
+        });
+        case.program(domain, |p| {
+            let x = p.load(results, &dense);
+            p.output(dtype, x);
+        });
+        case.using(kernels)
+    };
+    let zeroing = "elementwise zero_rows elementwise";
+    vec![
+        build(F32, 128, 0.0, true, zeroing),
+        build(F32, 20_001, 0.0, false, zeroing),
+        build(BF16, 333, 0.0, true, zeroing),
+        build(I64, 300, 0.0, false, zeroing),
+        build(F32, 127, 0.0, true, "elementwise"),
+        build(F32, 128, 2.0, true, "elementwise"),
+    ]
 }
