@@ -34,7 +34,8 @@ impl<'g> Gradient<'g> {
         *self.norms.get_or_init(|| self.graph().with(outside, build))
     }
 
-    /// The cost of writing out a convolution's patches, which its factored form needs.
+    /// The cost of writing out a convolution's patches, which its factored form needs. They are
+    /// gathered a few taps at a time, which takes about twice as long as a plain copy.
     fn patch_cost(&self) -> usize {
         let patches = |term: &Term<'g>| match term {
             Term::Conv { .. } => {
@@ -42,7 +43,8 @@ impl<'g> Gradient<'g> {
             }
             Term::Outer(..) => 0,
         };
-        MEMORY_COST * self.terms.iter().flat_map(|terms| &terms.terms).map(patches).sum::<usize>()
+        let terms = self.terms.iter().flat_map(|terms| &terms.terms);
+        2 * MEMORY_COST * terms.map(patches).sum::<usize>()
     }
 
     fn factored_norms(&self, factors: &[[Factor<'g>; 2]]) -> Norms<'g> {

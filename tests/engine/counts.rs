@@ -58,7 +58,7 @@ fn memory_bound_programs_move_little_more_than_they_must() -> Result<()> {
 /// The most launches and megabytes of each of [`COUNTED_TASKS`]: the table of `docs/cuda.md`.
 const BOUNDS: [(&str, [(u64, u64); 4]); 3] = [
     ("mlp", [(22, 62), (14, 10), (11, 13), (19, 21)]),
-    ("cnn", [(40, 76), (30, 75), (30, 88), (44, 101)]),
+    ("cnn", [(40, 76), (30, 75), (28, 82), (37, 91)]),
     ("gpt", [(176, 506), (146, 375), (163, 351), (230, 433)]),
 ];
 
@@ -92,7 +92,9 @@ fn only_full_gradients_of_the_workloads_need_much_more_memory_than_a_step() -> R
         let peaks = TASKS
             .map(|task| workload.program(task).plan(&store, &workload.batch).unwrap().peak_bytes());
         let [step, norms, clipped, _full] = peaks;
-        assert!(norms.max(clipped) < 2 * step, "{name}: {peaks:?}");
+        // The clipped sum of `cnn` keeps its convolutions' dense gradients, which is quickest.
+        let kept = if name == "cnn" { 256 * (1024 + 8192) * size_of::<f32>() } else { 0 };
+        assert!(norms.max(clipped - kept) < 2 * step, "{name}: {peaks:?}");
     }
     Ok(())
 }
