@@ -34,14 +34,6 @@ impl Ahead {
         Self::matrix(start.cast::<u8>(), (runs, RUN), (RUN, 1))
     }
 
-    /// Contiguous memory, all of which this many fetches bring.
-    #[cfg(target_arch = "x86_64")]
-    pub fn in_parts<T>(start: *const T, len: usize, parts: usize) -> Self {
-        let bytes = len * size_of::<T>();
-        let (runs, run) = (if bytes <= MOST_CONTIGUOUS { parts } else { 0 }, bytes.div_ceil(parts));
-        Self::matrix(start.cast::<u8>(), (runs, run), (run, 1))
-    }
-
     /// Fetches the next run, if any is left.
     #[inline(always)]
     pub fn fetch(&self) {

@@ -13,6 +13,8 @@ mod input_gradient;
 mod lanes;
 mod max_pool;
 #[cfg(target_arch = "x86_64")]
+mod picks;
+#[cfg(target_arch = "x86_64")]
 mod shuffled;
 #[cfg(test)]
 mod tests;
