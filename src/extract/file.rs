@@ -7,7 +7,7 @@ use std::path::Path;
 
 use super::Shard;
 use super::pending::Pending;
-use super::settings::Settings;
+use super::settings::{DESCRIPTIVE, Settings};
 use crate::array::{Array, ArrayFile, DType, TensorType, header};
 use crate::error::{Result, ensure, error};
 
@@ -251,7 +251,9 @@ fn spare_other_shard(path: &Path, own: &Settings) -> Result<()> {
     let shard_of = |settings: &Settings| settings.get("shard")?.parse::<Shard>().ok();
     let Some(shard) = shard_of(own) else { return Ok(()) };
     let Ok(Some(Gradients { settings, .. })) = Gradients::open_if_one(path) else { return Ok(()) };
-    let shared = |all: &Settings| all.without(&SHARD_KEYS).without(&[FORMAT.0, VERSION_KEY]);
+    let shared = |all: &Settings| {
+        all.without(&SHARD_KEYS).without(&DESCRIPTIVE).without(&[FORMAT.0, VERSION_KEY])
+    };
     match shard_of(&settings).filter(|other| other.count == shard.count && *other != shard) {
         Some(other) if shared(&settings) == shared(own) => {
             let advice = shard.file_name(path);

@@ -16,7 +16,7 @@ use crate::per_example::PROJECTION_MAP;
 use crate::runtime::Store;
 
 /// These tell people where a file came from. The fingerprints stand for them in comparisons.
-const DESCRIPTIVE: [&str; 3] = ["model", "data", "labels"];
+pub(super) const DESCRIPTIVE: [&str; 3] = ["model", "data", "labels"];
 
 /// Names and values, as in a safetensors file's metadata.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

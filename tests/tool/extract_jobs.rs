@@ -133,7 +133,9 @@ fn shards_merge_into_what_one_job_gives() {
     }
 
     let job = format!("{EXTRACT} {SHARDABLE} --limit 2");
-    scratch.expect(&format!("{job} --shard 0/3 -o s1"), 1, &["s1 holds shard 1/3 of this job"]);
+    for job in [&job, &job.replace("data.safetensors", "./data.safetensors")] {
+        scratch.expect(&format!("{job} --shard 0/3 -o s1"), 1, &["s1 holds shard 1/3 of this job"]);
+    }
     scratch.expect(&format!("{job} --shard 1/2 -o half"), 0, &[]);
     scratch.expect(&format!("{job} --shard 1/3 --seed 1 -o reseeded"), 0, &[]);
     std::fs::create_dir(scratch.path("running.partial")).unwrap();
