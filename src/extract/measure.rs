@@ -204,8 +204,9 @@ impl<'g> Results<'g> {
         let (rows, sums) = (build(&ROWS), build(&TOTALS));
         let witnesses = norms.unwrap_or_else(|| [rows.as_slice(), &sums].concat());
         let losses = gradients.losses().cast(DType::F32);
-        let finite =
-            witnesses.iter().fold(losses.is_finite().all(), |all, x| all & x.is_finite().all());
+        // Zero times any finite number is zero. That takes fewer ops than a test of each one.
+        let probe = |x: Tensor<'g>| (x * 0.0).sum().is_finite();
+        let finite = witnesses.iter().fold(probe(losses), |all, &x| all & probe(x));
         Self { rows: [vec![losses], rows].concat(), sums, finite }
     }
 }
