@@ -1,6 +1,6 @@
 """Time pergrad beside PyTorch, Opacus and JAX.
 
-    scripts/compare                                   mlp, cnn and gpt; about 20 minutes
+    scripts/compare                                   mlp, cnn and gpt; about half an hour
     scripts/compare --workload gpt --peer pergrad --reuse      against the peers' saved times
     scripts/compare --device cuda --scale 16 --task norms clipped-sum
 
@@ -177,14 +177,14 @@ class Race:
                 figures.append(again[key])
                 record[key] = statistics.median(figures)
 
-    def gemm_rates(self) -> dict[str, float]:
-        """GFLOP/s of a large square product, in each library."""
+    def gemm_rates(self, earlier: dict[str, float]) -> dict[str, float]:
+        """The best GFLOP/s so far of a large square product, in each library."""
         on_cpu = self.args.device == "cpu"
-        side, rates = 2048 if on_cpu else 8192, {}
+        side, rates = 2048 if on_cpu else 8192, dict(earlier)
         for peer in (OWN, "torch", "numpy")[: 2 + on_cpu]:
             case = replace(self.case("mlp", "gemm", peer), workload=str(side), batch=side)
             if milliseconds := self.run(case).get("min_ms"):
-                rates[peer] = 2e-6 * side**3 / milliseconds
+                rates[peer] = max(rates.get(peer, 0), 2e-6 * side**3 / milliseconds)
         return rates
 
 
@@ -227,12 +227,15 @@ def main() -> None:
     if args.device == "cpu":  # Children inherit it, and XLA sizes its thread pool from it.
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
     saved = json.loads(args.json.read_text()) if args.json.exists() else {"records": []}
-    if not (args.reuse and "gemm" in saved):
-        saved["gemm"] = race.gemm_rates()
+    measures_gemm = not (args.reuse and "gemm" in saved)
+    saved["gemm"] = {} if measures_gemm else saved["gemm"]
     args.json.parent.mkdir(parents=True, exist_ok=True)
     fresh: list[Record] = []
     for workload in args.workload:
         for task in args.task:
+            # With each cell, as a virtual core's speed wanders. A GPU's does not.
+            if measures_gemm and (args.device == "cpu" or not saved["gemm"]):
+                saved["gemm"] = race.gemm_rates(saved["gemm"])
             ranked = [r["peer"] for r in report.ranked(saved["records"], workload, task)]
             slow = ranked[args.fastest :] if args.fastest else []
             fresh += race.cell(workload, task, [peer for peer in args.peer if peer not in slow])
