@@ -21,9 +21,9 @@ use crate::error::{Bytes, Error, ErrorKind, Result, error};
 use crate::runtime::Store;
 
 const FIRST_SAVE: Duration = Duration::from_millis(100);
-/// Progress is saved after this long, or else so seldom that saving takes a twentieth of the time.
+/// Progress is saved after this long, or else so seldom that saving takes a hundredth of the time.
 const SAVE_INTERVAL: Duration = Duration::from_millis(500);
-const WORK_FOR_EACH_SAVE: u32 = 20;
+const WORK_FOR_EACH_SAVE: u32 = 100;
 
 /// What a finished file of gradients or scores covers.
 #[derive(Clone, Debug, PartialEq, Eq)]
