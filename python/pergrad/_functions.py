@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import re
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import _job, _results
+from . import _job, _results, _start
 from ._command import Flags, run
 from ._errors import Error
 from ._job import LABELS, MAIN, Job
@@ -76,6 +75,10 @@ def score(
     `model`, `train`, `query` and `loss` are as for `extract`, and `flags` are those of
     `pergrad score`. The table has the columns of its CSV, which `output` names a file for.
     """
+    if flags.get("method") == "replay" and _job.is_module(model):
+        raise Error(
+            "a replay needs the run: pass what `train(..., output=DIR)` returned as the model"
+        )
     with _call("score", model, train, loss, {"query": query, **flags}) as call:
         path = call.run(output, "scores.csv")
         files = {"scores.csv": path, "scores.csv.pergrad": Path(f"{path}.pergrad")}
@@ -97,14 +100,12 @@ def train(
     if output is None and not _job.is_module(model):
         raise Error("the trained model needs a folder: pass `output=`")
     with _call("train", model, data, loss, flags) as call:
-        if call.exported is not None and output is not None:
-            # A replay starts again from the first weights.
-            start = Path(f"{_absolute(output)}.start")
-            start.mkdir(exist_ok=True)
-            for file in Path(call.job.model).iterdir():
-                shutil.move(file, start / file.name)
-            call.job.model = start
-        folder = call.run(output, "trained")
+        if call.exported is None or output is None:
+            folder = call.run(output, "trained")
+        else:
+            call.job.model = _start.keep(Path(call.job.model), _absolute(output))
+            folder = call.run(output, "trained")
+            _start.remove_others(call.job.model)
         trained = Trained(folder, is_kept=output is not None)
         if call.exported is not None:
             from ._torch import trained_state

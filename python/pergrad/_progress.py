@@ -14,7 +14,7 @@ class Progress:
         self._is_notebook = "ipykernel" in sys.modules
         self._is_live = self._is_notebook or (sys.stderr is not None and sys.stderr.isatty())
         self._width = 0
-        self._logged = time.monotonic()
+        self._logged: float | None = None
 
     def say(self, text: str) -> None:
         """Shows what is being done, until the next thing is."""
@@ -26,6 +26,8 @@ class Progress:
         if self._is_live:
             filled = BAR_WIDTH * done // max(total, 1)
             self._draw(f"[{'#' * filled:-<{BAR_WIDTH}}] {figures}")
+        elif self._logged is None:
+            self._logged = time.monotonic()
         elif time.monotonic() - self._logged > LOG_INTERVAL:
             print(figures, file=sys.stderr, flush=True)
             self._logged = time.monotonic()

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -20,14 +21,20 @@ BATCH_ROWS = 1024
 POSITIONAL = "input_"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Source:
-    batches: Callable[[], Iterator[Batch]]
+    read: Callable[[], Iterator[Batch]]
     length: int | None
     # Whether columns of single numbers are the features of one input.
     is_table: bool = False
     # The values of a dict that are the same for every example.
     constants: dict[str, Any] = field(default_factory=dict)
+    # The pass that `first` began. A stream may have no other.
+    _begun: Iterator[Batch] | None = field(default=None, init=False)
+
+    def batches(self) -> Iterator[Batch]:
+        begun, self._begun = self._begun, None
+        return begun or self.read()
 
     def limited(self, limit: int | None) -> "Source":
         if limit is None:
@@ -42,11 +49,13 @@ class Source:
                     return
 
         length = None if self.length is None else min(self.length, limit)
-        return replace(self, batches=batches, length=length)
+        return replace(self, read=batches, length=length)
 
     def first(self) -> Batch:
-        for batch in self.batches():
+        batches = self.batches()
+        for batch in batches:
             if batch and rows(batch):
+                self._begun = chain([batch], batches)
                 return batch
         raise Error("the data has no examples")
 
@@ -177,7 +186,7 @@ def _of_dataset(dataset: Any) -> Source:
 def _collated(examples: Iterable[Any]) -> Iterator[Batch]:
     cells: dict[str, list[Any]] = {}
     count = size = 0
-    for index, example in enumerate(examples):
+    for index, example in _numbered(examples):
         parts = _named(example)
         if index == 0:
             cells = {name: [] for name in parts}
@@ -195,6 +204,16 @@ def _collated(examples: Iterable[Any]) -> Iterator[Batch]:
             count = size = 0
     if count:
         yield {name: column(values) for name, values in cells.items()}
+
+
+def _numbered(examples: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+    index = 0
+    try:
+        for example in examples:
+            yield index, example
+            index += 1
+    except Exception as cause:
+        raise Error(f"example {index} cannot be read: {type(cause).__name__}: {cause}") from cause
 
 
 def _rows_in_batch(example: Batch) -> int:

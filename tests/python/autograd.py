@@ -35,5 +35,5 @@ def assert_matches(
         for name, expected in zip(parameters, gradients, strict=True):
             actual = result[f"grad/{name}"][index]
             assert actual.shape == expected.shape
-            error = np.linalg.norm(actual - expected.numpy())
+            error = np.linalg.norm(actual - expected.detach().numpy())
             assert error <= tolerance * (expected.norm() + 0.01 * total), (index, name)

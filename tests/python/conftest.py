@@ -1,5 +1,6 @@
 """The tests run the command that `cargo build` made, unless `PERGRAD_COMMAND` names another."""
 
+import functools
 import os
 import tempfile
 from collections.abc import Iterator
@@ -32,6 +33,14 @@ def seeded() -> None:
     import torch
 
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_table_of_ops() -> None:
+    """PyTorch builds its exporter's table for each export, which is most of a tiny model's time."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    ONNXRegistry.from_torchlib = staticmethod(functools.cache(ONNXRegistry.from_torchlib))  # type: ignore
 
 
 @pytest.fixture(scope="session")

@@ -96,9 +96,7 @@ def test_a_kind_of_data(
     arrays = linear.data(COUNT)
     data = KINDS[kind](*arrays.values())
     # A module's data takes its own way to the command, which needs no export to be tried.
-    source = examples.read(data, None, None, None)
-    plan = feed.plan(Regression().forward, source, {"loss": None})
-    stored = examples.store(source, plan, tmp_path / "stored")
+    stored = stored_for_module(data, tmp_path / "stored")
     for given in data, stored.path:
         result = pergrad.extract(linear.path, given, loss="cross-entropy", what="grads")
         np.testing.assert_allclose(result["grad/weight"], linear.gradients(**arrays), atol=1e-5)
@@ -138,6 +136,34 @@ def test_texts_with_ids_go_to_a_hugging_face_model(tmp_path: Path) -> None:
     assert table.sort_values("index")["id"].tolist() == columns["key"]
 
 
+def stored_for_module(data: Any, stem: Path) -> examples.Stored:
+    source = examples.read(data, None, None, None)
+    return examples.store(source, feed.plan(Regression().forward, source, {"loss": None}), stem)
+
+
+def test_a_stream_that_runs_once_loses_no_example(linear: Linear, tmp_path: Path) -> None:
+    arrays = linear.data(COUNT)
+    stream = Stream(**arrays)
+    stream.rows = iter(stream.rows)  # type: ignore[assignment]
+    path = stored_for_module(stream, tmp_path / "stored").path
+    result = pergrad.extract(linear.path, path, loss="cross-entropy", what="grads")
+    np.testing.assert_allclose(result["grad/weight"], linear.gradients(**arrays), atol=1e-5)
+
+
+def test_the_one_short_example_is_checked_though_it_has_no_extreme_value(tmp_path: Path) -> None:
+    x = [np.array([at, 0.0, 0.0] if at % 2 else [-at, 1.0, 1.0]) for at in range(1, 200)]
+    x[77] = np.ones(2)
+    assert stored_for_module({"x": x}, tmp_path / "stored").extremes[0].index == 77
+    lengths = {"x": np.array([len(it) for it in x])}
+    assert stored_for_module(lengths, tmp_path / "lengths").extremes[0].index == 77
+
+
+def test_an_example_that_cannot_be_read_is_named(linear: Linear) -> None:
+    data = Subset(TensorDataset(torch.ones(3, 4), torch.ones(3)), [0, 1, 7])
+    with pytest.raises(pergrad.Error, match="example 2 cannot be read: IndexError"):
+        pergrad.extract(linear.path, data, loss="cross-entropy")
+
+
 @pytest.mark.parametrize("kind", ["strided", "frame", "subset"])
 def test_no_second_copy_is_made(kind: str, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     monkeypatch.setattr(_sources, "BATCH_BYTES", 1 << 18)
@@ -149,10 +175,7 @@ def test_no_second_copy_is_made(kind: str, tmp_path: Path, monkeypatch: pytest.M
     }[kind]
     tracemalloc.start()
     store(data, tmp_path / "plain")
-    source = examples.read(data, None, None, None)
-    examples.store(
-        source, feed.plan(Regression().forward, source, {"loss": None}), tmp_path / "fed"
-    )
+    stored_for_module(data, tmp_path / "fed")
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < x.nbytes / 4

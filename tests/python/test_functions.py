@@ -151,16 +151,30 @@ def test_epsilon_is_that_of_the_gaussian_mechanism() -> None:
         pergrad.epsilon(noise=1, sample_rate=2, steps=1, delta=delta)
 
 
+class Summed(nn.Linear):
+    """Padding with zeros makes no difference to it."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        return super().forward(input.sum(1))
+
+
 def test_a_modules_training_run_is_replayed(tmp_path: Path) -> None:
-    model, data, query = nn.Linear(4, 3), classified(6), classified(1)
-    flags: dict[str, Any] = {"optimizer": "sgd", "learning_rate": 0.5, "clip_norm": 0}
-    trained = pergrad.train(model, data, output=tmp_path / "run", steps=1, batch_size=6, **flags)
+    model, run = Summed(4, 3), tmp_path / "runs" / "first"
+    data: Any = {"x": [torch.randn(1 + at, 4) for at in range(6)], "target": torch.arange(6) % 3}
+    query = {"x": torch.randn(1, 2, 4), "target": torch.tensor([1])}
+    flags: dict[str, Any] = {"optimizer": "sgd", "learning_rate": 0.02, "clip_norm": 0, "steps": 1}
+    trained = pergrad.train(model, data, output=run, batch_size=6, **flags)
+    # A notebook's files have other names after a restart, which would make this another model.
+    assert b"test_functions.py" not in (run / "model.onnx").read_bytes()
+    with pytest.raises(pergrad.Error, match="cannot resume"):
+        pergrad.train(Summed(4, 3), data, output=run, batch_size=6, resume=True, **flags)
     table = pergrad.score(trained, data, query=query, method="replay", top=6)
 
     weights = torch.ones(6, requires_grad=True)
-    losses = cross_entropy(model(data["x"]), data["target"], reduction="none")
+    logits = torch.cat([model(it[None]) for it in data["x"]])
+    losses = cross_entropy(logits, data["target"], reduction="none")
     steps = torch.autograd.grad((weights * losses).mean(), [*model.parameters()], create_graph=True)
-    weight, bias = (it - 0.5 * step for it, step in zip(model.parameters(), steps, strict=True))
-    after = cross_entropy(query["x"] @ weight.T + bias, query["target"])
+    weight, bias = (it - 0.02 * step for it, step in zip(model.parameters(), steps, strict=True))
+    after = cross_entropy(query["x"].sum(1) @ weight.T + bias, query["target"])
     (expected,) = torch.autograd.grad(-after, weights)
     np.testing.assert_allclose(table.sort_values("index")["score"], expected, atol=1e-5)

@@ -49,6 +49,9 @@ class Stopped(nn.Module):
         clamped = h * 2
         with torch.no_grad():
             clamped.clamp_(-0.5, 0.5)
+        clamped = clamped.sin() + (h * 3).detach_()
+        clamped.data.round_().add_(0.25)
+        clamped = clamped.square()
         with torch.inference_mode():
             inferred = h.cos()
         h = h * self.gate(h) + guide + kept + clamped + inferred + h.detach() * h + h.data.square()
@@ -214,7 +217,7 @@ def test_a_difference_in_direction_alone_is_found_in_the_one_example_that_has_it
 @pytest.mark.parametrize(
     ("step", "message"),
     [
-        (lambda h: h - h.mean(0) / 2, "interact"),
+        (lambda h: h - h.mean(0) / 2, "interact(.*\n)+  at .*test_gradients.py"),
         (lambda h: functional.dropout(h, 0.5), "random numbers"),
         (lambda h: functional.dropout(h, 1e-6), "random numbers"),
         (lambda h: h if h.sum() > 0 else -h, "cannot export.*\n.*test_gradients.py"),
@@ -284,3 +287,58 @@ def test_the_module_is_evaluated_in_full_precision_and_left_as_it_was(
     model(data["x"].to(dtype)).sum().backward()
     assert sorted(seen) == ["module", "parameter"]
     assert_matches(result, expected, data)
+
+
+class Sparsified(torch.autograd.Function):
+    """Its backward pass keeps the larger half of the gradient, whatever the scale."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient * (gradient.abs() > gradient.abs().mean())
+
+
+@pytest.mark.parametrize("function", [Clipped, Sparsified])
+def test_a_function_is_refused_where_the_checked_examples_give_it_no_gradient(
+    function: Any,
+) -> None:
+    model = Around(lambda h: torch.where(h > 1000, function.apply(h), h))
+    with pytest.raises(pergrad.Error, match=f"`{function.__name__}` is not linear.*`first.weight`"):
+        pergrad.extract(model, classified())
+
+
+def with_reversed_gradient(h: Tensor) -> Tensor:
+    h = h * 1
+    if h.grad_fn is not None:
+        h.grad_fn.register_prehook(lambda it: (-it[0],))
+    return h
+
+
+def test_a_weight_of_zeros_hides_no_difference_from_training() -> None:
+    model = Around(with_reversed_gradient)
+    nn.init.zeros_(model.last.weight)
+    with pytest.raises(pergrad.Error, match="moves `last.weight` from zero.*`first.weight`"):
+        pergrad.train(model, classified(), steps=2)
+    assert not model.last.weight.any()
+
+
+def test_a_model_that_fits_its_examples_hides_no_difference() -> None:
+    model = Around(with_reversed_gradient)
+    model.first.weight.data, model.last.weight.data = torch.eye(5, 4), 50 * torch.eye(3, 5)
+    classes = torch.arange(30) % 3
+    with pytest.raises(pergrad.Error, match="`first.weight`.* is not PyTorch's"):
+        pergrad.extract(model, {"x": torch.eye(4)[classes], "target": classes})
+
+
+def test_a_branch_on_the_data_is_refused_though_the_module_catches_the_error() -> None:
+    def step(h: Tensor) -> Tensor:
+        try:
+            return h.detach() if h.max() > 1000 else h
+        except Exception:
+            return h
+
+    with pytest.raises(pergrad.Error, match="a branch or a shape depends"):
+        pergrad.extract(Around(step), classified())

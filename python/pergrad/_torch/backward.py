@@ -1,6 +1,7 @@
 """Refusing a backward pass that no export can have, even where the examples would not show it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 from .._errors import Error, listed
 from .examples import Example
-from .reference import Reference
+from .reference import Reference, function_name, function_steps, steps
 
 # A power of two changes no digit of a linear backward pass. This one trips any clipping or sign.
 SCALE = -(2.0**40)
@@ -31,17 +32,70 @@ def check(reference: Reference, example: Example) -> None:
         error = (scaled.tensors.pop(name) / SCALE - tensor).norm().item()
         if error > TOLERANCE * (tensor.norm().item() + TOLERANCE * total) + 1e-30:
             bent.append(name)
-    functions = plain.functions
     del plain
 
     _check_hooks(reference, example)
+    _check_functions(reference, example)
     if bent:
-        cause = f"the backward pass of {listed(functions)}" if functions else "a backward pass"
-        raise Error(
-            f"{cause} is not linear in the gradient that it is given, as when it clips, so no "
-            f"export has its gradient for {listed(bent)}: take it out, or leave those parameters "
-            "out with `exclude=`"
-        )
+        raise _not_linear("a backward pass", bent)
+
+
+def _not_linear(cause: str, parameters: list[str]) -> Error:
+    return Error(
+        f"{cause} is not linear in the gradient that it is given, as when it clips, so no export "
+        f"has its gradient for {listed(parameters)}: take it out, or leave those parameters out "
+        "with `exclude=`"
+    )
+
+
+def _check_functions(reference: Reference, example: Example) -> None:
+    """Gives each `autograd.Function` the random gradients `a`, `b` and `SCALE * (a + b)`.
+
+    The example's own gradient may be zero there, as under a zero weight or a closed gate.
+    """
+    # By a function's position and its input's, a random component and the norm of each result.
+    results: dict[tuple[int, int], list[tuple[float, float]]] = {}
+
+    def record(position: int, gradients: Any, _: Any) -> None:
+        for at, it in enumerate(gradients):
+            if it is not None:
+                it = it.to_dense()
+                component = (it * _random_like(it, 0)).sum().item()
+                results.setdefault((position, at), []).append((component, it.norm().item()))
+
+    for shares in (1.0, 0.0), (0.0, 1.0), (SCALE, SCALE):
+        with reference.running(example):
+            loss = reference.forward(example)
+            functions = function_steps(loss)
+            if not functions:
+                return
+            for position, step in enumerate(functions):
+                step.register_prehook(partial(_random_gradients, shares))
+                step.register_hook(partial(record, position))
+            reference.backward(loss)
+
+    for (position, at), found in results.items():
+        if len(found) == 3:
+            (a, a_norm), (b, b_norm), (both, _) = found
+            # A NaN is left to the comparison, which knows whether it reaches a parameter.
+            if not abs(a + b - both / SCALE) > TOLERANCE * (a_norm + b_norm):
+                continue
+        step = functions[position]
+        earlier = steps(step.next_functions[at][0])
+        reached = {id(it.variable) for it in earlier if hasattr(it, "variable")}
+        if names := [name for name, it in reference.parameters.items() if id(it) in reached]:
+            raise _not_linear(f"the backward pass of `{function_name(step)}`", names)
+
+
+def _random_gradients(shares: tuple[float, float], gradients: Any) -> tuple[Any, ...]:
+    def mixed(like: Tensor) -> Tensor:
+        return shares[0] * _random_like(like, 1) + shares[1] * _random_like(like, 2)
+
+    return tuple(None if it is None else mixed(it) for it in gradients)
+
+
+def _random_like(tensor: Tensor, seed: int) -> Tensor:
+    return torch.randn(tensor.shape, generator=torch.Generator().manual_seed(seed)).to(tensor)
 
 
 def _check_hooks(reference: Reference, example: Example) -> None:

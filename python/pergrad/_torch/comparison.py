@@ -12,6 +12,7 @@ from .. import _safetensors
 from .._command import Flags, run
 from .._errors import Error, listed
 from .._sources import Batch
+from . import failures
 from .examples import Example, Stored, padded
 from .reference import Gradient, Reference
 
@@ -21,6 +22,8 @@ TOLERANCE = 1e-3
 ROUNDING = 1e-6
 # A move of the weights that is well above rounding, and so crosses any kink that rounding does.
 STEP = 1e-5
+# Below this loss, a classifier's gradient is too near to rounding for a close comparison.
+FITTED = 1e-4
 # The most that one run writes, unless a single gradient is larger.
 FILE_BYTES = 1 << 30
 # The flags that decide how the job computes a gradient.
@@ -42,7 +45,26 @@ def chosen(reference: Reference, data: Stored, count: int) -> list[Example]:
             f"PyTorch's loss is not finite for any of the examples {sorted(losses)}, so there is "
             "no gradient to compare with"
         )
-    return sorted((extremes + drawn)[:count], key=lambda it: -abs(losses[it.index]))
+    examples = sorted((extremes + drawn)[:count], key=lambda it: -abs(losses[it.index]))
+    if abs(losses[examples[0].index]) < FITTED:
+        return _mislabelled(reference, examples[0], extremes + drawn) + examples
+    return examples
+
+
+def _mislabelled(reference: Reference, example: Example, others: list[Example]) -> list[Example]:
+    """The example with another's class, if there is one. That gives it a gradient to compare."""
+    own = example.values.get("target")
+    # The probability that `bce` may be given rounds to 1, and PyTorch's gradient to 0.
+    if own is None or own.dtype.kind == "f" or reference.objective.name == "bce":
+        return []
+    for other in others:
+        target = other.values["target"]
+        if target.shape == own.shape and (target != own).any():
+            names = ["target", *reference.feed.target_inputs()]
+            changed = Example(example.index, example.values | dict.fromkeys(names, target))
+            if math.isfinite(reference.loss(changed)):
+                return [changed]
+    return []
 
 
 @dataclass(frozen=True)
@@ -51,6 +73,8 @@ class Comparison:
     model: Path
     flags: Flags
     folder: Path
+    # The user's line of code for each of the model's nodes.
+    lines: dict[str, str]
 
     def check(self, data: Stored, examples: list[Example]) -> set[str]:
         """Raises any difference. Returns the parameters that PyTorch gave a gradient."""
@@ -81,7 +105,10 @@ class Comparison:
         _safetensors.write(inputs, [padded(batch, data.shapes)], len(examples))
         flags = {name: self.flags.get(name) for name in SHARED_FLAGS + DEVICE_FLAGS}
         flags |= {"what": ["grads", "param-norms"], "output": output}
-        run("extract", [self.model, inputs], flags, self.folder)
+        try:
+            run("extract", [self.model, inputs], flags, self.folder)
+        except Error as error:
+            raise failures.of_command(error, self.lines) from None
         arrays, metadata = _safetensors.read(_safetensors.mapped(output))
         output.unlink()
         objective = self.reference.objective
@@ -101,6 +128,7 @@ class Comparison:
             share += ROUNDING / max(abs(theirs.loss), 1e-30)
         floor = ROUNDING * math.hypot(*norms.values())
         if share >= 1:
+            # PyTorch's gradient has no digit left.
             floor = math.inf
         allowed = {name: share * norms[name] + floor for name in names}
         loss_error = abs(float(ours["loss"]) - theirs.loss)
@@ -149,10 +177,11 @@ def _advice(data: Stored, example: Example, theirs: Gradient, loss_differs: bool
         return "it was padded to the longest example: give the module a mask, or pad the data"
     if loss_differs:
         return (
-            "the module may depend on the batch's size or on Python's state, or use `autocast` or "
-            "an op that exports wrongly; if it acts otherwise in training mode, pass `dropout=0`"
+            "the module may depend on the batch's size or on Python's state, or use `autocast`, "
+            "`pad_packed_sequence` with no `total_length`, or an op that exports wrongly; if it "
+            "acts otherwise in training mode, pass `dropout=0`"
         )
-    cause = "a write through `.data`, a hook on a `grad_fn`, `autocast`, or a wrong export"
+    cause = "a write to a view in `no_grad`, a hook on a `grad_fn`, `autocast`, or a wrong export"
     if theirs.functions:
         cause = f"the backward pass of {listed(theirs.functions)}"
     return f"the cause may be {cause}; `exclude=` leaves parameters out"

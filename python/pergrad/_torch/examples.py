@@ -34,7 +34,8 @@ class Stored:
     # Of one example, after any padding.
     shapes: Shapes
     is_padded: bool
-    # Those with the largest value, the smallest, the most zeros or padding, and the least.
+    # The shortest by each column whose lengths vary. Then those with the most zeros, the largest
+    # value, the smallest, and the fewest zeros.
     extremes: list[Example]
     drawn: list[Example]
 
@@ -48,7 +49,8 @@ def read(data: Any, labels: Any, limit: int | None, encoding: str | None) -> Sou
 
 def _with_labels(examples: Source, labels: Any, encoding: str | None) -> Source:
     found = read(labels if is_path(labels) else {"target": labels}, None, None, encoding)
-    names = [name for name in TARGETS if name in found.first()] or list(found.first())
+    first = found.first()
+    names = [name for name in TARGETS if name in first] or list(first)
     parts = [batch[names[0]] for batch in found.batches()]
     are_arrays = all(isinstance(part, np.ndarray) for part in parts)
     targets = np.concatenate(parts) if are_arrays else [cell for part in parts for cell in part]
@@ -70,12 +72,13 @@ class _Ragged(Exception):
     """Examples differ in shape, so the largest must be known before any is written."""
 
 
-def store(examples: Source, feed: Feed, stem: Path) -> Stored:
-    survey = _Survey(feed)
+def store(examples: Source, feed: Feed, stem: Path, least: Shapes | None = None) -> Stored:
+    """Pads the examples to the longest, or to the shapes `least` if those are larger."""
+    survey = _Survey(feed, least)
 
     def watched() -> Iterator[Batch]:
         nonlocal survey
-        survey = _Survey(feed)
+        survey = _Survey(feed, least)
         for batch in map(feed.apply, examples.batches()):
             survey.see(batch)
             if survey.is_ragged:
@@ -90,7 +93,7 @@ def store(examples: Source, feed: Feed, stem: Path) -> Stored:
     except _Ragged:
         stem.with_suffix(".safetensors").unlink(missing_ok=True)
         shutil.rmtree(stem, ignore_errors=True)
-        survey = _Survey(feed)
+        survey = _Survey(feed, least)
         for batch in examples.batches():
             survey.see(feed.apply(batch))
         path = write(Source(all_padded, survey.count), stem)
@@ -116,10 +119,10 @@ def padded(batch: Batch, shapes: Shapes) -> Batch:
 
 
 class _Survey:
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, feed: Feed, least: Shapes | None) -> None:
         self.names = list(feed.columns)
         self.count = 0
-        self.shapes: Shapes = {}
+        self.shapes = dict(least or {})
         self.is_ragged = False
         self._random = np.random.default_rng(0)
         # For each way to rank examples, the best so far and its rank.
@@ -131,8 +134,9 @@ class _Survey:
         measures = np.stack([_measures(batch[name]) for name in self.names])
         largest, smallest = measures[:, 0].max(axis=0), measures[:, 1].min(axis=0)
         filled = measures[:, 2].sum(axis=0)
+        shortness = -measures[:, 3]
         draws = self._random.random((DRAWN, rows(batch)))
-        for way, scores in enumerate([-filled, largest, -smallest, filled, *draws]):
+        for way, scores in enumerate([*shortness, -filled, largest, -smallest, filled, *draws]):
             # An example with a NaN has no gradient to compare. Ties go by lot.
             scores = np.where(np.isfinite(largest - smallest), scores, -np.inf)
             lots = draws[way % DRAWN]
@@ -155,18 +159,28 @@ class _Survey:
 
     def chosen(self) -> tuple[list[Example], list[Example]]:
         examples = [example for _, example in self._best.values()]
-        extremes = {it.index: it for it in examples[:-DRAWN]}
+        shortest = zip(self.names, examples, strict=False)
+        short = [it for name, it in shortest if self._is_short(name, it.values[name])]
+        extremes = {it.index: it for it in short + examples[len(self.names) : -DRAWN]}
         drawn = {it.index: it for it in examples[-DRAWN:] if it.index not in extremes}
         return list(extremes.values()), list(drawn.values())
 
+    def _is_short(self, name: str, value: np.ndarray) -> bool:
+        """Whether the least in a column needs padding, or may be the length of a sequence."""
+        if value.ndim == 0:
+            return name not in TARGETS and value.dtype.kind in "iu" and bool(value > 0)
+        return value.shape != self.shapes[name]
+
 
 def _measures(column: Column) -> np.ndarray:
-    """For each example: its largest value, its smallest, and how many are not zero or padding."""
+    """For each example: its largest and least value, how many are not padding, and its length."""
     if not isinstance(column, np.ndarray):
         return np.concatenate([_measures(cell[None]) for cell in column], axis=1)
     flat = column.reshape(len(column), column[0].size)
+    if flat.dtype.kind != "f" and column.ndim == 1:
+        # A class's number would outdo the features, and is no extreme. But it may be a length.
+        return np.vstack([np.zeros((3, len(column))), column])
     filled = np.count_nonzero((flat != 0) & (flat != IGNORED_LABEL), axis=1)
-    if flat.dtype.kind != "f" and flat.shape[1] == 1:
-        # A class's number would outdo the features, and is no extreme.
-        return np.zeros((3, len(flat)))
-    return np.array([flat.max(axis=1, initial=0), flat.min(axis=1, initial=0), filled], float)
+    # An empty example may have no loss, and so does not count as the shortest.
+    lengths = np.full(len(flat), flat.shape[1] or np.inf)
+    return np.array([flat.max(axis=1, initial=0), flat.min(axis=1, initial=0), filled, lengths])

@@ -2,23 +2,33 @@
 
 import contextlib
 import io
-import traceback
+from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+import onnx_ir as ir
 import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from .._errors import Error, listed
-from . import graph
+from . import failures, graph, recurrent, substitutes
+from .branches import Branches, Follower, Recorder
 from .examples import Example, Stored, padded
 from .objective import all_tensors, map_tensors
 from .reference import Reference
 from .state import preserved, quiet
 from .tracing import conventions
+
+
+@dataclass(frozen=True)
+class Export:
+    # The command's `--column`.
+    columns: dict[str, str]
+    # The user's line of code for each node, by its name.
+    lines: dict[str, str]
 
 
 def export(
@@ -27,11 +37,10 @@ def export(
     names: dict[int, str],
     training: set[nn.Module],
     folder: Path,
-) -> dict[str, str]:
+) -> Export:
     """Writes `model.onnx`. `names` are those of the module's tensors, by their ids.
 
-    The `training` modules keep their dropout, and their running statistics can be updated. Returns
-    the command's `--column`.
+    The `training` modules keep their dropout, and their running statistics can be updated.
     """
     example, shapes = datasets[0].extremes[0], datasets[0].shapes
     ports = list(reference.feed.inputs)
@@ -43,7 +52,7 @@ def export(
         return reference.tensors(padded(copies, shapes))
 
     of_one, of_two = _output_shapes(reference, example, batch(1), batch(2))
-    sample = batch(1 if of_two is None else 2)
+    size = 1 if of_two is None else 2
     dynamic = []
     for name in ports:
         axes = [] if of_two is None else [0]
@@ -51,24 +60,44 @@ def export(
         axes += [axis for axis, found in enumerate(extents, 1) if len(set(found)) > 1]
         dynamic.append(dict.fromkeys(axes, torch.export.Dim.AUTO))
 
-    traced = _Traced(reference, ports, of_one, of_two)
+    traced = _Traced(reference, ports, of_one, of_two, _branches(reference, example, batch(size)))
+    sample = batch(size)
     try:
-        with quiet(), contextlib.redirect_stderr(io.StringIO()), preserved(reference.model):
-            for module in reference.model.modules():
-                # The command itself switches a BatchNorm to the statistics of the batch.
-                module.training = module in training and not isinstance(module, _BatchNorm)
-                module._backward_hooks.clear()
-                module._backward_pre_hooks.clear()
-            inputs = [sample[name] for name in ports]
-            # Attention stays one op. But each kernel lays out its result in its own way, and the
-            # two steps fail if they choose differently, as they do for a learnt bias.
-            with sdpa_kernel(SDPBackend.MATH):
-                program = torch.export.export(traced, (inputs,), dynamic_shapes=(dynamic,))
-                exported = torch.onnx.export(program, optimize=False, verbose=False)
+        model = _to_onnx(traced, [sample[name] for name in ports], dynamic, training)
     except Error:
         raise
     except Exception as cause:
-        raise _failure(cause, bool(training)) from cause
+        raise failures.of_export(cause, bool(training)) from cause
+
+    lines = failures.take_lines(model.graph)
+    own = [*traced.named_parameters(remove_duplicate=False), *traced.named_buffers()]
+    renamed = {name: names[id(tensor)] for name, tensor in own}
+    idle = [name for name, it in traced.named_modules() if training and it not in training]
+    frozen = [names[id(it)] for it in traced.parameters() if not it.requires_grad]
+    naming = graph.Names(ports, renamed, frozen, {f"{name}.running_mean" for name in idle})
+    return Export(graph.save(model, naming, reference.parameters, bool(training), folder), lines)
+
+
+def _to_onnx(
+    traced: "_Traced", inputs: list[Tensor], dynamic: list[Any], training: set[nn.Module]
+) -> ir.Model:
+    translations = substitutes.translations()
+    with quiet(), contextlib.redirect_stderr(io.StringIO()), preserved(traced.model):
+        for module in traced.model.modules():
+            # The command itself switches a BatchNorm to the statistics of the batch.
+            module.training = module in training and not isinstance(module, _BatchNorm)
+            module._backward_hooks.clear()
+            module._backward_pre_hooks.clear()
+        recurrent.adapt(traced.model)
+        # Attention stays one op. But each kernel lays out its result in its own way, and the two
+        # steps fail if they choose differently, as they do for a learnt bias.
+        with sdpa_kernel(SDPBackend.MATH):
+            program = torch.export.export(traced, (inputs,), dynamic_shapes=(dynamic,))
+            # With gradients on, PyTorch 2.9 cannot convert a parameter times a number.
+            with torch.no_grad():
+                exported = torch.onnx.export(
+                    program, optimize=False, verbose=False, custom_translation_table=translations
+                )
     assert exported is not None and exported.exported_program is not None
     changed = exported.exported_program.graph_signature.buffers_to_mutate.values()
     if training and changed:
@@ -77,13 +106,14 @@ def export(
             "which only a BatchNorm can do here: call `eval()` on their modules, and `train()` on "
             "the rest"
         )
+    return exported.model
 
-    own = [*traced.named_parameters(remove_duplicate=False), *traced.named_buffers()]
-    renamed = {name: names[id(tensor)] for name, tensor in own}
-    idle = [name for name, it in traced.named_modules() if training and it not in training]
-    frozen = [names[id(it)] for it in traced.parameters() if not it.requires_grad]
-    naming = graph.Names(ports, renamed, frozen, {f"{name}.running_mean" for name in idle})
-    return graph.save(exported.model, naming, reference.parameters, bool(training), folder)
+
+def _branches(reference: Reference, example: Example, batch: dict[str, Tensor]) -> Branches:
+    recorder = Recorder([*batch.values(), *reference.model.parameters()])
+    with reference.running(example), recorder:
+        reference.feed.call(reference.model, batch)
+    return recorder.branches
 
 
 def _output_shapes(
@@ -119,18 +149,20 @@ class _Traced(nn.Module):
         ports: list[str],
         of_one: list[torch.Size],
         of_two: list[torch.Size] | None,
+        branches: Branches,
     ) -> None:
         super().__init__()
         self.model = reference.model
         self.feed, self.objective = reference.feed, reference.objective
         self.ports = ports
         self.of_one, self.of_two = of_one, of_two
+        self.branches = branches
         self.real = {name: id(it) for name, it in self.model.named_parameters()}
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         traced = {real: attrgetter(name)(self.model) for name, real in self.real.items()}
         tensors = dict(zip(self.ports, inputs, strict=True))
-        with conventions(traced):
+        with conventions(traced), Follower(self.branches):
             # The module may write to its inputs.
             output = self.feed.call(self.model, {name: it.clone() for name, it in tensors.items()})
             if self.objective.function is None:
@@ -161,21 +193,3 @@ class _Traced(nn.Module):
         output = map_tensors(output, as_for_one)
         target = None if target is None else first_of(target, 0)
         return [self.objective.loss(output, target), *pairs]
-
-
-def _failure(cause: BaseException, is_training: bool) -> Error:
-    frames = traceback.extract_tb(cause.__traceback__)
-    while cause.__cause__ is not None:
-        cause = cause.__cause__
-    summary = str(cause).strip().partition("\n")[0]
-    lines = [f"PyTorch cannot export the module: {type(cause).__name__}: {summary}"]
-    ours = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
-    if theirs := [frame for frame in frames if not frame.filename.startswith(ours)]:
-        lines.append(f"  at {theirs[-1].filename}:{theirs[-1].lineno}: {theirs[-1].line}")
-    lines.append(
-        "help: shapes and Python's control flow cannot depend on a tensor's values; use "
-        "`torch.where` and masks"
-    )
-    if is_training:
-        lines.append("help: with `dropout=0`, the module is exported in evaluation mode")
-    return Error("\n".join(lines))

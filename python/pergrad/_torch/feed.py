@@ -40,8 +40,9 @@ class Feed:
             return model(values)
         return model(*[values.pop(name) for name in self.positional], **values)
 
-    def takes_target(self) -> bool:
-        return any(self.columns[name] == self.columns.get("target") for name in self.inputs)
+    def target_inputs(self) -> list[str]:
+        """The inputs that are given the target, as a module with its own loss has."""
+        return [name for name in self.inputs if self.columns[name] == self.columns.get("target")]
 
     def apply(self, batch: Batch) -> Batch:
         """A batch of the data, as it is stored."""

@@ -50,6 +50,15 @@ def save(
     return {name: column for name, column in columns.items() if name != column}
 
 
+def save_with(folder: Path, name: str, parameters: dict[str, Any]) -> Path:
+    """Writes the folder's model again under the name, with other values for some parameters."""
+    model = ir.load(folder / "model.onnx")
+    for key, values in parameters.items():
+        model.graph.initializers[key].const_value = ir.tensor(values.detach(), name=key)
+    ir.save(model, folder / name)
+    return folder / name
+
+
 def _loop_over_rows(graph: ir.Graph) -> None:
     """Moves the loss of the first example into a `Scan`, which gives that of each example."""
     loss, *pairs = graph.outputs

@@ -99,7 +99,7 @@ class Objective:
             raise Error(
                 f"the loss {self.name} needs a target: name it `target`, or pass `target=NAME`"
             )
-        if self.name == "cross-entropy" and feed.takes_target():
+        if self.name == "cross-entropy" and feed.target_inputs():
             self._check_not_shifted(output, target)
 
     def _check_not_shifted(self, output: Any, target: Any) -> None:
@@ -158,7 +158,7 @@ class Objective:
 
 
 def _default(output: Any, target: Tensor | None, feed: Feed) -> str:
-    is_given_all = target is None or feed.takes_target()
+    is_given_all = target is None or bool(feed.target_inputs())
     has_own = _declared_loss(output) is not None and (is_given_all or "loss" in _tensors(output))
     if has_own or (is_given_all and isinstance(output, Tensor) and output.shape == (1,)):
         return "output"

@@ -1,6 +1,6 @@
 """The steps from a module to a job: store the data, export, and compare with PyTorch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -18,16 +18,19 @@ from .._job import LABELS, MAIN, Job, is_projection
 from .._progress import Progress
 from .._results import Store
 from .._sources import Source
-from . import backward, examples, feed
+from . import backward, examples, feed, graph
 from .comparison import Comparison, chosen
-from .examples import Stored
+from .examples import Example, Shapes, Stored
 from .export import export
 from .feed import Feed
 from .reference import Reference, unwrapped
-from .state import borrowed, same_random_numbers
+from .state import borrowed, preserved, same_random_numbers
 
 # How many examples are compared, of the main data and of any other.
 CHECKED, CHECKED_OTHERS = 6, 2
+# A parameter with no value above the first is at zero. Before training, it is also tried with
+# values of up to the second.
+AT_ZERO, OFF_ZERO = 1e-4, 0.02
 
 
 @dataclass(frozen=True)
@@ -38,16 +41,29 @@ class Exported:
     flags: Flags
     # As the user gave it.
     loss: Any
+    # What its examples were padded to, if they were.
+    shapes: Shapes | None
 
     def job(self, model: str, given: dict[str, Any], flags: Flags, folder: Path) -> Job:
         if flags["loss"] not in (None, self.loss):
             raise Error(
                 "a trained module keeps the loss that it was trained with: leave out `loss`"
             )
-        stores = _stores(_sources(given, flags), self.feed)
+        sources = _sources(given, flags)
+        stores: dict[str, Store] = {role: partial(self._store, it) for role, it in sources.items()}
         paths = {role: write(folder / role) for role, write in stores.items()}
         own = {name: it for name, it in flags.items() if name not in (*feed.FLAGS, "loss")}
         return Job(model, {**self.flags, **own}, {**_projections(given), **paths}, stores)
+
+    def _store(self, source: Source, stem: Path) -> Path:
+        with same_random_numbers():
+            stored = examples.store(source, self.feed, stem, self.shapes)
+        if stored.is_padded and self.shapes is None:
+            raise Error(
+                "the examples differ in length, and the module was not checked with padding: pad "
+                "them as the training data was, or pass the module with `state_dict()` loaded"
+            )
+        return stored.path
 
 
 def prepare(
@@ -61,7 +77,7 @@ def prepare(
     inner = unwrapped(model)
     names = {id(it): name for name, it in [*model.named_buffers(), *model.named_parameters()]}
     parameters = _parameters(model, flags)
-    training = _training(inner, flags) if is_training else set()
+    training = _training(inner, flags) if is_training else None
     if not is_training:
         _warn_of_mode(inner)
     with same_random_numbers():
@@ -80,19 +96,24 @@ def prepare(
             own = _check(reference, stored, names, training, flags, folder, progress)
     paths = {**_projections(given), **{role: it.path for role, it in stored.items()}}
     job = Job(folder / "module", {**_of_command(flags), **own}, paths, _stores(sources, plan))
-    return job, Exported(plan, {**own, "id": plan.id}, flags["loss"])
+    main = next(iter(stored.values()))
+    shapes = main.shapes if main.is_padded else None
+    return job, Exported(plan, {**own, "id": plan.id}, flags["loss"], shapes)
 
 
 def _check(
     reference: Reference,
     stored: dict[str, Stored],
     names: dict[int, str],
-    training: set[nn.Module],
+    training: set[nn.Module] | None,
     flags: Flags,
     folder: Path,
     progress: Progress,
 ) -> Flags:
-    """Exports the module and compares it with PyTorch. Returns the flags that the export needs."""
+    """Exports the module and compares it with PyTorch. Returns the flags that the export needs.
+
+    `training` has the modules that will be in training mode, or is `None` for any other job.
+    """
     progress.say("running the module in PyTorch")
     datasets = list(stored.values())
     counts = [CHECKED] + [CHECKED_OTHERS] * (len(datasets) - 1)
@@ -100,25 +121,53 @@ def _check(
     backward.check(reference, samples[0][0])
 
     progress.say("exporting the module")
-    columns = export(reference, datasets, names, training, folder / "module")
+    exported = export(reference, datasets, names, training or set(), folder / "module")
     own = {
         "loss": reference.objective.name,
         "params": list(reference.parameters),
-        "column": columns,
+        "column": exported.columns,
         # The comparison does better than the importer's guesses at what an export changed.
         "as_stored": True,
         "normalize": (0, 1) if _feeds_bytes(reference.feed, datasets[0]) else None,
     }
 
     progress.say("comparing its gradients with PyTorch's")
-    comparison = Comparison(reference, folder / "module", {**flags, **own}, folder)
+    comparison = Comparison(reference, folder / "module", {**flags, **own}, folder, exported.lines)
     reached: set[str] = set()
     for data, sample in zip(datasets, samples, strict=True):
         reached |= comparison.check(data, sample)
+    if training is not None:
+        _check_off_zero(comparison, datasets[0], samples[0][:CHECKED_OTHERS], reached)
     if flags.get("weight_decay"):
         # PyTorch's optimisers leave alone a parameter that has no gradient.
         own["params"] = [name for name in reference.parameters if name in reached]
     return own
+
+
+def _check_off_zero(
+    comparison: Comparison, data: Stored, sample: list[Example], reached: set[str]
+) -> None:
+    """A weight of zeros, as LoRA's `B`, hides the gradients before it until training moves it."""
+    reference = comparison.reference
+    zeros = {
+        name: it
+        for name, it in reference.parameters.items()
+        if name in reached and (it.abs() < AT_ZERO).all()
+    }
+    if not zeros:
+        return
+    generator = torch.Generator().manual_seed(0)
+    with preserved(reference.model):
+        for parameter in zeros.values():
+            values = OFF_ZERO * torch.rand(parameter.shape, generator=generator)
+            parameter.data = values.to(parameter)
+        moved = graph.save_with(comparison.model, "moved.onnx", zeros)
+        try:
+            backward.check(reference, sample[0])
+            replace(comparison, model=moved).check(data, sample)
+        except Error as error:
+            raise Error(f"once training moves {listed(zeros)} from zero: {error}") from error
+    moved.unlink()
 
 
 def _parameters(model: nn.Module, flags: Flags) -> dict[str, nn.Parameter]:

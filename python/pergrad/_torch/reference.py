@@ -97,6 +97,8 @@ class Reference:
                 lines.append("help: `forward` was given one dict; `column=` names a single input")
             elif any(tensors[name].dtype == torch.uint8 for name in self.feed.inputs):
                 lines.append("help: `normalize=(0, 255)` makes bytes into floats from 0 to 1")
+            elif "type" in str(cause):
+                lines.append("help: give the data as floats or integers, as the module takes it")
             raise Error("\n".join(lines)) from cause
 
     def forward(self, example: Example) -> Tensor:
@@ -125,15 +127,10 @@ class Reference:
     def gradient(self, example: Example, scale: float = 1.0) -> Gradient:
         with self.running(example):
             loss = self.forward(example)
-            steps = _steps(loss)
-            functions = {it._forward_cls.__name__ for it in steps if hasattr(it, "_forward_cls")}
-            functions.discard("BackwardHookFunction")
-            may_saturate = any(
-                kind in it.name() for it in _steps(loss, LAYERS) for kind in SATURATING
-            )
-            return Gradient(
-                loss.item(), self.backward(loss, scale), may_saturate, sorted(functions)
-            )
+            names = sorted({function_name(it) for it in function_steps(loss)})
+            last_steps = steps(loss.grad_fn, LAYERS)
+            may_saturate = any(kind in it.name() for it in last_steps for kind in SATURATING)
+            return Gradient(loss.item(), self.backward(loss, scale), may_saturate, names)
 
     def gradient_nearby(self, example: Example, step: float) -> Gradient:
         """With every weight moved by about that share of itself, always in the same directions."""
@@ -146,13 +143,23 @@ class Reference:
             return self.gradient(example)
 
 
-def _steps(loss: Tensor, ends: tuple[str, ...] = ()) -> set[Any]:
-    """The nodes of its autograd graph, back to those whose names start with one of `ends`."""
-    found: set[Any] = set()
-    waiting = [loss.grad_fn]
+def steps(last: Any, ends: tuple[str, ...] = ()) -> list[Any]:
+    """The nodes of an autograd graph, back to those whose names start with one of `ends`."""
+    found: dict[Any, None] = {}
+    waiting = [last]
     while waiting:
         step = waiting.pop()
         if step is not None and step not in found and not step.name().startswith(ends):
-            found.add(step)
+            found[step] = None
             waiting += [it for it, _ in step.next_functions]
-    return found
+    return list(found)
+
+
+def function_steps(loss: Tensor) -> list[Any]:
+    """The nodes of `autograd.Function`s, but for those that call a module's hooks."""
+    found = [it for it in steps(loss.grad_fn) if hasattr(it, "_forward_cls")]
+    return [it for it in found if function_name(it) != "BackwardHookFunction"]
+
+
+def function_name(step: Any) -> str:
+    return step._forward_cls.__name__

@@ -90,6 +90,11 @@ def _check_materialized(model: nn.Module) -> None:
             raise Error(f"{listed([name])} has no values yet: run the module once")
         if parameter.is_meta:
             raise Error(f"{listed([name])} is on the meta device: load the module's weights")
+        if parameter.is_inference():
+            raise Error(
+                f"{listed([name])} was made in `inference_mode`, so autograd cannot use it: make "
+                "the module outside that mode"
+            )
         if parameter.is_complex():
             raise Error(f"{listed([name])} is complex, and only real parameters are supported")
 
@@ -144,8 +149,8 @@ class ParameterGuard(TorchDispatchMode):
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
-        self._parameters = {name: (it, _memory(it)) for name, it in model.named_parameters()}
-        self._names = {memory: name for name, (_, memory) in self._parameters.items()}
+        self._parameters = {name: (it, memory(it)) for name, it in model.named_parameters()}
+        self._names = {address: name for name, (_, address) in self._parameters.items()}
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -156,20 +161,23 @@ class ParameterGuard(TorchDispatchMode):
                 value = values.get(argument.name)
                 if argument.alias_info and argument.alias_info.is_write:
                     for tensor in value if isinstance(value, list) else [value]:
-                        if _memory(tensor) and _memory(tensor) in self._names:
-                            raise _changes(self._names[_memory(tensor)])
+                        if memory(tensor) and memory(tensor) in self._names:
+                            raise _changes(self._names[memory(tensor)])
         return op(*args, **kwargs)
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
         super().__exit__(kind, error, traceback)
-        for name, (parameter, memory) in self._parameters.items():
-            if error is None and _memory(parameter) != memory:
+        for name, (parameter, address) in self._parameters.items():
+            if error is None and memory(parameter) != address:
                 raise _changes(name)
 
 
-def _memory(tensor: Any) -> int:
-    is_dense = isinstance(tensor, Tensor) and tensor.layout == torch.strided
-    return tensor.untyped_storage().data_ptr() if is_dense else 0
+def memory(tensor: Any) -> int:
+    """The address of its storage, which its views share; or 0 if it has none."""
+    if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
+        return 0
+    # Under `vmap`, a tensor is a wrapper.
+    return torch.func.debug_unwrap(tensor).untyped_storage().data_ptr()
 
 
 def _changes(name: str) -> Error:

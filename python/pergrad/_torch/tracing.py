@@ -14,10 +14,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import Function
+from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointFunction
 
+from . import recurrent, substitutes
+
+SUBSTITUTES = substitutes.FUNCTIONS | recurrent.FUNCTIONS
 IN_PLACE = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__ipow__")
 DATA: Any = inspect.getattr_static(Tensor, "data")
 
@@ -35,8 +39,20 @@ def conventions(traced: dict[int, Tensor]) -> Iterator[None]:
 
     # `apply` cannot be replaced, as models keep aliases of it. A property of the metaclass comes
     # before the `forward` of every function, even one that is defined while the module runs.
-    with without_checkpoints(), _replaced(type(Function), "forward", property(forward_of)), mode:
+    with without_checkpoints(), _replaced(type(Function), "forward", property(forward_of)):
+        with _unvalidated_distributions(), mode:
+            yield
+
+
+@contextmanager
+def _unvalidated_distributions() -> Iterator[None]:
+    """In PyTorch 2.9, they branch on whether their arguments are in range."""
+    was_validating = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
         yield
+    finally:
+        Distribution.set_default_validate_args(was_validating)
 
 
 def without_checkpoints() -> AbstractContextManager[None]:
@@ -58,6 +74,8 @@ class _Conventions(TorchFunctionMode):
     def __init__(self, traced: dict[int, Tensor]) -> None:
         super().__init__()
         self._traced = traced
+        # By the id of what `.data` or `detach()` gave: that alias, and the tensor that it is of.
+        self._aliases: dict[int, tuple[Tensor, Tensor]] = {}
         # As the model's code last set it. `Function.apply` disables gradients without saying so.
         self._is_grad_enabled = True
         # False while PyTorch runs an op, which may use functions of its own.
@@ -80,18 +98,27 @@ class _Conventions(TorchFunctionMode):
             return _set_grad_enabled(args[0])
         if call in (Tensor.register_hook, Tensor.retain_grad):
             return _NoHook()
-        if call == DATA.__get__:
-            return args[0].detach()
+        if call == DATA.__get__ or call is Tensor.detach:
+            alias = args[0].detach()
+            self._aliases[id(alias)] = alias, args[0]
+            return alias
         if call == DATA.__set__:
             return _overwrite(args[0], args[1].detach())
-        if torch.is_grad_enabled():
+        written = args[0] if _is_in_place(call, kwargs) and isinstance(args[0], Tensor) else None
+        call = SUBSTITUTES.get(call, call)
+        # Autograd does not see a write through an alias, or one in `no_grad`.
+        _, original = self._aliases.get(id(written), (None, None))
+        if original is not None and original.requires_grad:
+            written = original
+        elif torch.is_grad_enabled():
             return call(*args, **kwargs)
         detached, kwargs = tree_map_only(Tensor, _detached, (args, kwargs))
-        if _is_in_place(call, kwargs) and isinstance(args[0], Tensor) and args[0].requires_grad:
-            changed = detached[0].clone()
-            call(changed, *detached[1:], **kwargs)
-            return _overwrite(args[0], changed)
-        return call(*detached, **kwargs)
+        if written is None or not written.requires_grad:
+            return call(*detached, **kwargs)
+        changed = detached[0].clone()
+        call(changed, *detached[1:], **kwargs)
+        _overwrite(written, changed)
+        return args[0]
 
     def forward(self, function: Any, own: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Stands for the `forward` of an `autograd.Function`, which is `own`."""
