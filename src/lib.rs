@@ -36,7 +36,7 @@
 //! | [`extract`] | per-example gradients from files to a file | `extract` |
 //! | [`train`] | fine-tuning from files to a folder, privately too | `extract` |
 //! | [`attribution`] | which examples look wrong, and which mattered | `extract` |
-//! | [`report`] | a file of gradients as an HTML page | `extract` |
+//! | [`report`] | scores or gradients as an HTML page | `extract` |
 //!
 //! The default feature `cli` builds the `pergrad` command and turns on `extract`, which turns on `onnx`
 //! and `pretrained`. With `default-features = false` the crate is the engine alone. CUDA needs no

@@ -68,7 +68,8 @@ fn rule(position: f64, label: &str) -> String {
 
 /// The bars from `marked` up stand out.
 pub(crate) fn histogram(values: &Sorted, across: Scale<'_>, marked: f64) -> String {
-    let (axis, bins) = (across.0, (2 * values.values().len().isqrt()).clamp(12, 60));
+    let axis = across.0;
+    let bins = (2 * values.values().len().isqrt()).clamp(12, 60);
     let mut counts = vec![[0usize; 2]; bins];
     for &value in values.values() {
         let bin = ((axis.position(value) * bins as f64) as usize).min(bins - 1);
@@ -77,7 +78,8 @@ pub(crate) fn histogram(values: &Sorted, across: Scale<'_>, marked: f64) -> Stri
     let tallest = counts.iter().map(|[rest, top]| rest + top).max().unwrap_or(0);
     let up = Axis::linear(0.0, tallest.max(4) as f64);
 
-    let (mut marks, width) = (String::new(), (RIGHT - LEFT) / bins as f64 - 1.0);
+    let width = (RIGHT - LEFT) / bins as f64 - 1.0;
+    let mut marks = String::new();
     for (bin, &[rest, top]) in counts.iter().enumerate().filter(|(_, count)| **count != [0, 0]) {
         let [from, to] = [bin, bin + 1].map(|edge| edge as f64 / bins as f64);
         let [low, high] = [from, to].map(|edge| number(axis.value(edge)));
@@ -132,7 +134,8 @@ pub(crate) fn scatter(
         paths[shade] += &format!("M{} {}h0", f64::from(*column) * CELL, f64::from(*row) * CELL);
     }
 
-    let (mut marks, size) = (String::new(), if cells.len() < 300 { 5.0 } else { 3.0 });
+    let size = if cells.len() < 300 { 5.0 } else { 3.0 };
+    let mut marks = String::new();
     for (shade, path) in paths.iter().enumerate().filter(|(_, path)| !path.is_empty()) {
         let opacity = 0.4 + 0.6 * shade as f64 / (SHADES - 1) as f64;
         marks += &format!(

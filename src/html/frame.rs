@@ -53,7 +53,7 @@ pub(crate) fn section(class: &str, title: &str, note: &str, body: &str) -> Strin
 
 /// Says how the file `source` was made.
 pub(crate) fn footer(settings: &Settings, source: &Path) -> String {
-    let settings = settings.without(&["parameters", MODEL_CLASSES]);
+    let settings = settings.without(&[MODEL_CLASSES]);
     let row =
         |(key, value)| format!("<dt>{}</dt><dd>{}</dd>", excerpt(key, 80), excerpt(value, 400));
     let mut rows: String = settings.pairs().into_iter().map(row).collect();

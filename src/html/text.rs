@@ -103,9 +103,13 @@ pub(crate) fn count(value: usize) -> String {
     }
 }
 
-/// Such as "1 example" or "1,200 examples".
+/// Such as "1 token" or "1,200 tokens".
+pub(crate) fn counted(how_many: usize, noun: &str) -> String {
+    format!("{} {noun}{}", count(how_many), if how_many == 1 { "" } else { "s" })
+}
+
 pub(crate) fn examples(how_many: usize) -> String {
-    format!("{} example{}", count(how_many), if how_many == 1 { "" } else { "s" })
+    counted(how_many, "example")
 }
 
 #[cfg(test)]

@@ -1,6 +1,7 @@
 //! Ids, and labels by the names of their classes wherever those are known.
 
 use crate::data::{Cell, Value};
+use crate::extract::{MODEL_CLASSES, Settings};
 use crate::html::text::{breakable, datum, excerpt, tail};
 
 const NAME_LETTERS: usize = 60;
@@ -77,6 +78,11 @@ impl Classes {
         }
         self.0.get(value as usize).map(|own| name(own))
     }
+}
+
+/// Those of a job's `--classes`, or else its model's. There may be none.
+pub(super) fn class_names(settings: &Settings) -> Vec<String> {
+    settings.json("classes").or_else(|| settings.json(MODEL_CLASSES)).unwrap_or_default()
 }
 
 fn number(cell: &Cell) -> Option<f64> {

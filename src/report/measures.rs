@@ -25,7 +25,8 @@ pub(super) struct Measures {
 
 impl Measures {
     pub fn read(file: &Gradients<'_>) -> Result<Self> {
-        let (path, rows) = (file.arrays.path().display(), file.rows);
+        let path = file.arrays.path().display();
+        let rows = file.rows;
         ensure!(rows > 0, Format, "{path} has no examples");
         let first = file.settings.get("first_example").unwrap_or("0").parse::<usize>().ok();
         let first_example = first
@@ -43,8 +44,11 @@ impl Measures {
         let values = losses.iter().zip(norms.as_ref().unwrap_or(&losses));
         let mut is_finite: Vec<_> = values.map(|(a, b)| a.is_finite() && b.is_finite()).collect();
         // With no norms, only the file's own list tells of a gradient that was not finite.
-        let listed = file.non_finite.listed.iter().filter_map(|at| at.checked_sub(first_example));
-        listed.filter(|&row| row < rows).for_each(|row| is_finite[row] = false);
+        for &example in &file.non_finite.listed {
+            if (first_example..first_example + rows).contains(&example) {
+                is_finite[example - first_example] = false;
+            }
+        }
 
         let shares = tensors.shares(&each, &is_finite)?;
         Ok(Self { first_example, losses, norms, tokens, are_estimates, is_finite, shares })
@@ -84,7 +88,8 @@ impl Tensors<'_> {
         if let Some(name) = self.find(Output::Norms) {
             return Ok((Some(self.vector(name)?), false));
         }
-        let (mut squares, mut are_estimates) = (vec![0.0; self.file.rows], false);
+        let mut squares = vec![0.0; self.file.rows];
+        let mut are_estimates = false;
         if !each.is_empty() {
             for (_, name) in each {
                 self.squares(name, |row, square| squares[row] += square)?;
@@ -123,7 +128,9 @@ impl Tensors<'_> {
             "{} is damaged: a parameter's norm is not finite where the whole norm is",
             self.file.arrays.path().display()
         );
-        sums.retain(|_| total.is_finite());
+        if !total.is_finite() {
+            return Ok(Vec::new());
+        }
         Ok(sums.into_iter().map(|(name, sum)| (name, sum / total.max(f64::MIN_POSITIVE))).collect())
     }
 
@@ -135,7 +142,8 @@ impl Tensors<'_> {
     fn diagonal(&self, name: &str) -> Result<Vec<f64>> {
         let rows = self.file.rows;
         self.check_shape(name, |shape| shape == [rows, rows])?;
-        let (mut reader, mut bytes) = (self.reader(name, 4)?, [0; 4]);
+        let mut reader = self.reader(name, 4)?;
+        let mut bytes = [0; 4];
         let mut next = || {
             reader.read_exact(&mut bytes)?;
             reader.seek_relative(4 * rows as i64)?;
@@ -152,8 +160,10 @@ impl Tensors<'_> {
 
     /// Gives each element's position on the first axis, and its value.
     fn values(&self, name: &str, mut visit: impl FnMut(usize, f64)) -> Result<()> {
-        let (ty, mut reader) = (self.file.arrays.ty(name)?, self.reader(name, 1 << 16)?);
-        let (width, mut bytes) = (ty.shape.iter().skip(1).product::<usize>(), [0; 4]);
+        let ty = self.file.arrays.ty(name)?;
+        let width: usize = ty.shape.iter().skip(1).product();
+        let mut reader = self.reader(name, 1 << 16)?;
+        let mut bytes = [0; 4];
         for row in 0..ty.len().checked_div(width).unwrap_or(0) {
             for _ in 0..width {
                 reader.read_exact(&mut bytes).map_err(|cause| self.unreadable(cause))?;
@@ -165,7 +175,8 @@ impl Tensors<'_> {
 
     fn reader(&self, name: &str, buffer: usize) -> Result<BufReader<File>> {
         let arrays = &self.file.arrays;
-        let (ty, path) = (arrays.ty(name)?, arrays.path());
+        let ty = arrays.ty(name)?;
+        let path = arrays.path();
         ensure!(ty.dtype == DType::F32, Format, "`{name}` in {} is {ty}, not f32", path.display());
         let start = SeekFrom::Start(arrays.locate(name).2);
         let file = File::open(path).and_then(|mut file| file.seek(start).map(|_| file));
@@ -173,7 +184,8 @@ impl Tensors<'_> {
     }
 
     fn check_shape(&self, name: &str, fits: impl Fn(&[usize]) -> bool) -> Result<()> {
-        let (ty, path) = (self.file.arrays.ty(name)?, self.file.arrays.path().display());
+        let ty = self.file.arrays.ty(name)?;
+        let path = self.file.arrays.path().display();
         let rows = self.file.rows;
         ensure!(fits(&ty.shape), Format, "`{name}` in {path} is {ty}, but there are {rows} losses");
         Ok(())

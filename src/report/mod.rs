@@ -25,7 +25,7 @@ use std::collections::BTreeSet;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use self::labels::Classes;
+use self::labels::{Classes, class_names};
 use self::measures::Measures;
 use self::page::Page;
 use self::provenance::{Origin, Role};
@@ -33,7 +33,7 @@ use self::statistics::Statistics;
 use crate::attribution::record_path;
 use crate::data::Source;
 use crate::error::{Result, ensure};
-use crate::extract::{Gradients, MODEL_CLASSES, OutputKind, Pending};
+use crate::extract::{Gradients, OutputKind, Pending};
 
 const DEFAULT_TOP: usize = 24;
 const MAX_TOP: usize = 1000;
@@ -133,10 +133,8 @@ impl Report {
         let statistics = Statistics::new(&measures);
         let rows = statistics.largest(self.top.unwrap_or(DEFAULT_TOP));
         let examples: Vec<_> = rows.iter().map(|row| measures.first_example + row).collect();
-        let mut class_names = self.data.as_ref().and_then(|data| data.classes.clone());
-        for key in ["classes", MODEL_CLASSES] {
-            class_names = class_names.or_else(|| file.settings.json(key));
-        }
+        let given = self.data.as_ref().and_then(|data| data.classes.clone());
+        let mut names = given.unwrap_or_else(|| class_names(&file.settings));
         let mut samples = None;
         if let Some(data) = &self.data {
             let origin = Origin {
@@ -149,7 +147,7 @@ impl Report {
             };
             let read = origin.samples(data, self.same_rows, &examples)?;
             if read.has_class_names {
-                class_names = None;
+                names.clear();
             }
             samples = Some(Vec::from_iter(read.chosen.into_iter().flatten()));
         }
@@ -159,7 +157,7 @@ impl Report {
             statistics: &statistics,
             top: &rows,
             samples: samples.as_deref(),
-            classes: &Classes::new(class_names.unwrap_or_default()),
+            classes: &Classes::new(names),
         };
         page.html()
     }

@@ -62,8 +62,9 @@ impl Page<'_> {
     }
 
     fn figures(&self) -> String {
-        let (sizes, name) = (&self.statistics.sizes, self.size_name());
-        let (median, largest) = (sizes.quantile(0.5), sizes.quantile(1.0));
+        let sizes = &self.statistics.sizes;
+        let name = self.size_name();
+        let [median, largest] = [0.5, 1.0].map(|at| sizes.quantile(at));
         let rows = self.file.rows;
         let mut figures = vec![
             (count(rows), if rows == 1 { "example" } else { "examples" }.to_owned()),
@@ -103,9 +104,10 @@ impl Page<'_> {
     }
 
     fn distribution(&self) -> String {
-        let (sizes, name) = (&self.statistics.sizes, self.size_name());
-        let (axis, [low, high]) =
-            (Axis::of(sizes), [0.05, 0.95].map(|at| number(sizes.quantile(at))));
+        let sizes = &self.statistics.sizes;
+        let name = self.size_name();
+        let axis = Axis::of(sizes);
+        let [low, high] = [0.05, 0.95].map(|at| number(sizes.quantile(at)));
         let mut note = match sizes.values().len() {
             ..20 => String::new(),
             _ => format!("Nine in ten lie between {low} and {high}."),
@@ -126,12 +128,13 @@ impl Page<'_> {
 
     fn against_loss(&self) -> String {
         const TITLE: &str = "Norm against loss";
-        let (Measures { losses, norms, first_example, .. }, statistics) =
-            (self.measures, self.statistics);
+        let Measures { losses, norms, first_example, .. } = self.measures;
+        let statistics = self.statistics;
         let Some(norms) = norms else { return missing(TITLE, "norms") };
         let point = |&row: &usize| (losses[row], norms[row]);
         let marked = self.top.iter().rev().map(|row| {
-            let (example, (loss, norm)) = (first_example + row, point(row));
+            let example = first_example + row;
+            let (loss, norm) = point(row);
             ((loss, norm), format!("#{example}: norm {}, loss {}", number(norm), number(loss)))
         });
         let across = (Axis::of(&statistics.losses), "loss");
@@ -176,7 +179,7 @@ impl Page<'_> {
             Some(Content::Text(_)) => " Such texts are often long, unusual or mislabelled.",
             _ => " After training, such examples are often mislabelled, damaged or rare.",
         };
-        note += " Indices count from 0.";
+        note += " Examples are numbered from 0.";
         if self.samples.is_none() {
             note += " <code>pergrad report --data DATA</code> shows the examples themselves.";
         }
@@ -235,7 +238,8 @@ impl Page<'_> {
         }
         let layers = layers.iter().map(|(name, share)| (breakable(&escape(name)), *share));
         let parameters = shares.iter().map(|(name, share)| (escape(name), *share));
-        let (layers, parameters) = (bars(layers.chain(rest).collect()), bars(parameters.collect()));
+        let layers = bars(layers.chain(rest).collect());
+        let parameters = bars(parameters.collect());
         let open = if shares.len() < LAYER_BARS { " open" } else { "" };
         let details =
             format!("<details{open}><summary>Each parameter</summary>{parameters}</details>");
@@ -250,7 +254,8 @@ fn missing(title: &str, output: &str) -> String {
 
 /// Joins `conv.weight` and `conv.bias` as `conv`.
 fn by_layer(shares: &[(String, f64)]) -> Vec<(&str, f64)> {
-    let (mut layers, mut positions) = (Vec::new(), HashMap::new());
+    let mut layers = Vec::new();
+    let mut positions = HashMap::new();
     for (name, share) in shares {
         let is_part = |part: &str| part.starts_with("weight") || part.starts_with("bias");
         let layer = name.rsplit_once(['.', '/']).filter(|(_, part)| is_part(part));
@@ -268,7 +273,8 @@ fn by_layer(shares: &[(String, f64)]) -> Vec<(&str, f64)> {
 fn bars(shares: Vec<(String, f64)>) -> String {
     let longest = shares.iter().map(|(_, share)| *share).fold(f64::MIN_POSITIVE, f64::max);
     let bar = |(name, share): (String, f64)| {
-        let (width, share) = (100.0 * share / longest, percent(share));
+        let width = 100.0 * share / longest;
+        let share = percent(share);
         format!(
             r#"<tr><th><span>{name}</span></th><td><div style="width:{width:.1}%"></div></td><td>{share}</td></tr>"#
         )

@@ -141,6 +141,20 @@ fn shares_match_independent_scores_on_cuda() {
     a_classifiers_shares_go_by_position("cuda");
 }
 
+const CHAT: &str = "texts/chat";
+
+fn with_chat_model() -> Scratch {
+    let scratch = Scratch::with_texts(CHAT, &[]);
+    let template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}\
+                    {% if add_generation_prompt %}assistant: {% endif %}";
+    fs::write(scratch.path("chat_template.jinja"), template).unwrap();
+    let mut tokenizer = read_json(&scratch.path("tokenizer.json"));
+    tokenizer["decoder"] =
+        json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true });
+    fs::write(scratch.path("tokenizer.json"), tokenizer.to_string()).unwrap();
+    scratch
+}
+
 #[test]
 fn every_kind_of_text_keeps_its_letters_and_its_shares_add_up() {
     let turn = |role, content| json!({ "role": role, "content": content });
@@ -150,22 +164,14 @@ fn every_kind_of_text_keeps_its_letters_and_its_shares_add_up() {
     let tagged = |at: usize| json!({ "tokens": ["The", "cat", "rained"], "ner_tags": [at, 1, 0] });
     // A text that the page must have, with how many of its tokens count. `</s>` follows an answer.
     let cases: [(_, &dyn Fn(usize) -> Value, _, _); 4] = [
-        ("texts/chat", &chat, "cosine", ("a&lt;/s&gt;", 2)),
+        (CHAT, &chat, "cosine", ("a&lt;/s&gt;", 2)),
         ("bert", &pair, "ekfac", ("THE ✓ Café [SEP]", 7)),
         ("llama", &completion, "dot", ("The soup was cold. and end", 3)),
         ("bert_tokens", &tagged, "dot", ("", 3)),
     ];
     for (model, example, method, (text, tokens)) in cases {
-        let scratch = Scratch::with_texts(model, &[]);
-        let template = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}\
-                        {% if add_generation_prompt %}assistant: {% endif %}";
-        fs::write(scratch.path("chat_template.jinja"), template).unwrap();
-        if model == "texts/chat" {
-            let mut tokenizer = read_json(&scratch.path("tokenizer.json"));
-            tokenizer["decoder"] =
-                json!({ "type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true });
-            fs::write(scratch.path("tokenizer.json"), tokenizer.to_string()).unwrap();
-        }
+        let scratch =
+            if model == CHAT { with_chat_model() } else { Scratch::with_texts(model, &[]) };
         write_rows(&scratch, "rows.jsonl", (0..2).map(example));
         let listed = score(&scratch, &format!(". rows.jsonl --query rows.jsonl --method {method}"));
         (0..2).flat_map(|query| rows(&listed, query)).for_each(assert_shares_add_up);
@@ -176,6 +182,19 @@ fn every_kind_of_text_keeps_its_letters_and_its_shares_add_up() {
         assert!(passages.iter().any(is_it), "{model}: {passages:?}");
         assert_reads(&html, &["add up to the score"]);
     }
+}
+
+#[test]
+fn a_long_chat_shows_the_turns_that_weigh_most() {
+    let scratch = with_chat_model();
+    let turn = |role, content| json!({ "role": role, "content": content });
+    let mut messages = vec![turn("user", "a"); 11];
+    messages.extend([turn("assistant", "end"), turn("user", "a"), turn("assistant", "")]);
+    write_rows(&scratch, "rows.jsonl", [json!({ "messages": messages })]);
+    score(&scratch, ". rows.jsonl --suspects");
+    let html = page(&scratch, "out.csv --data rows.jsonl");
+    assert_reads(&html, &["6 earlier turns", "assistant (empty)", "loss per token."]);
+    assert!(passages(&html)[5].0.contains("end") && !html.contains("classifier"), "{html}");
 }
 
 #[test]
@@ -422,7 +441,7 @@ fn a_page_of_images_stays_small_and_says_what_it_leaves_out() -> Result<()> {
     assert_eq!(levels, [42, 101, 102, 99, 98]);
     assert_reads(
         &html,
-        &["Query 42 label 7 Most helpful +1.00 7 #101", "harmful −1.00", "1 had no rows"],
+        &["Query 42 label 7 Most helpful +1.00 label 7 #101", "harmful −1.00", "1 had no rows"],
     );
     Ok(())
 }

@@ -7,7 +7,7 @@ use image::DynamicImage;
 use super::shading;
 use crate::attribution::listed::{Class, Prediction, Reading, Shares};
 use crate::data::{Body, Content, Sample, Value};
-use crate::html::text::{number, signed};
+use crate::html::text::{counted, number, signed};
 use crate::report::labels::{Classes, id, listed, name};
 use crate::report::{bodies, gallery, picture};
 
@@ -70,8 +70,14 @@ impl Entry<'_> {
         self.score.map(signed).unwrap_or_default()
     }
 
+    /// With the number of tokens that it sums, if it is a sum.
     pub fn loss(&self) -> Option<String> {
-        Some(number(self.reading?.loss?.into()))
+        let reading = self.reading?;
+        let loss = format!("<b>{}</b>", number(reading.loss?.into()));
+        match reading.token_losses.iter().flatten().count() {
+            0 => Some(loss),
+            tokens => Some(format!("{loss} over {}", counted(tokens, "token"))),
+        }
     }
 
     pub fn label(&self) -> Option<String> {
@@ -138,9 +144,13 @@ impl Entry<'_> {
         let facts = [
             ("label", self.doubted_label()),
             ("predicted", self.prediction()),
-            ("loss", self.loss().map(|loss| format!("<b>{loss}</b>"))),
+            ("loss", self.loss()),
         ];
         facts.into_iter().filter_map(|(name, html)| Some((name, html?))).collect()
+    }
+
+    pub fn has_class_names(&self) -> bool {
+        !self.names.outputs.is_empty()
     }
 
     pub fn is_text(&self) -> bool {

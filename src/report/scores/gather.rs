@@ -12,8 +12,8 @@ use crate::attribution::Record;
 use crate::attribution::listed::{Listed, SHOWN_AT_EACH_END, SHOWN_QUERIES, SHOWN_SUSPECTS};
 use crate::data::{Samples, Schema, Source};
 use crate::error::{Result, ensure, error};
-use crate::extract::{MODEL_CLASSES, NonFinite, Settings};
-use crate::report::labels::Classes;
+use crate::extract::{NonFinite, Settings};
+use crate::report::labels::{Classes, class_names};
 use crate::report::picture::pictures;
 use crate::report::provenance::{Origin, Role};
 
@@ -154,11 +154,8 @@ impl<'a> Reader<'a> {
 
     fn names(&self, source: Option<&Source>) -> Names {
         let recorded = Some(self.listed.classes.clone()).filter(|names| !names.is_empty());
-        let mut outputs = source.and_then(|source| source.classes.clone()).or(recorded);
-        for key in ["classes", MODEL_CLASSES] {
-            outputs = outputs.or_else(|| self.settings.json(key));
-        }
-        let outputs = outputs.unwrap_or_default();
+        let given = source.and_then(|source| source.classes.clone());
+        let outputs = given.or(recorded).unwrap_or_else(|| class_names(self.settings));
         Names { labels: Classes::new(outputs.clone()), outputs }
     }
 

@@ -56,7 +56,7 @@ impl Layout {
             }
             Self::Texts => {
                 let items: String = entries.iter().map(ranked_text).collect();
-                format!(r#"<ol class="rows">{items}</ol>"#)
+                format!(r#"<ol class="texts ranked">{items}</ol>"#)
             }
             Self::Table => {
                 let columns = Columns::of(entries.iter());
@@ -88,9 +88,11 @@ fn both_ends(ends: &[Vec<Entry<'_>>; 2], list: impl Fn(&[Entry<'_>]) -> String) 
 }
 
 fn facts(entry: &Entry<'_>) -> String {
-    let facts =
-        entry.facts().into_iter().map(|(name, html)| format!("<span>{name} {html}</span> "));
-    format!(r#"<p class="facts">{}</p>"#, facts.collect::<String>())
+    format!(r#"<p class="facts">{}</p>"#, each_fact(entry))
+}
+
+fn each_fact(entry: &Entry<'_>) -> String {
+    entry.facts().into_iter().map(|(name, html)| format!("<span>{name} {html}</span> ")).collect()
 }
 
 fn plain_score(entry: &Entry<'_>) -> String {
@@ -100,11 +102,17 @@ fn plain_score(entry: &Entry<'_>) -> String {
 fn tiles(entries: &[Entry<'_>], bars: Bars) -> String {
     let mut html = String::new();
     for entry in entries {
-        let (index, score) = (entry.index, entry.signed_score());
+        let score = entry.signed_score();
         html += &format!(r#"<li>{}{}<p class="score">{score}</p>"#, entry.image(), bars.of(entry));
-        html.extend(entry.label().map(|label| format!("<p><b>{label}</b></p>")));
-        html.extend(entry.verdict().map(|verdict| format!(r#"<p class="verdict">{verdict}</p>"#)));
-        html += &format!(r#"<p class="verdict">#{index}</p>{}</li>"#, entry.id());
+        if let Some(label) = entry.label() {
+            // A bare number would read as the score's last digit.
+            let title = if entry.has_class_names() { "" } else { "<small>label</small> " };
+            html += &format!("<p>{title}<b>{label}</b></p>");
+        }
+        if let Some(verdict) = entry.verdict() {
+            html += &format!(r#"<p class="verdict">{verdict}</p>"#);
+        }
+        html += &format!(r#"<p class="verdict">#{}</p>{}</li>"#, entry.index, entry.id());
     }
     format!(r#"<ol class="tiles">{html}</ol>"#)
 }
@@ -113,10 +121,11 @@ fn texts(entries: &[Entry<'_>], bars: Bars) -> String {
     let list = |entries: &[Entry<'_>]| {
         let mut html = String::new();
         for entry in entries {
-            let (index, score) = (entry.index, entry.signed_score());
             html += &format!(
-                r#"<li><p class="facts"><span class="score">{score}</span> {} <span>#{index} {}</span></p>{}{}</li>"#,
+                r#"<li><p class="facts"><span class="score">{}</span> {} <span>#{} {}</span></p>{}{}</li>"#,
+                entry.signed_score(),
                 bars.of(entry),
+                entry.index,
                 entry.id(),
                 facts(entry),
                 entry.body()
@@ -145,11 +154,11 @@ fn ranked_tile(entry: &Entry<'_>) -> String {
 
 fn ranked_text(entry: &Entry<'_>) -> String {
     format!(
-        r#"<li><div><p><span class="index">#{}</span> {}</p><p class="facts"><span>score {}</span></p>{}</div><div>{}</div></li>"#,
+        r#"<li><p class="facts"><span><span class="index">#{}</span> {}</span> <span>score {}</span> {}</p>{}</li>"#,
         entry.index,
         entry.id(),
         plain_score(entry),
-        facts(entry),
+        each_fact(entry),
         entry.body()
     )
 }

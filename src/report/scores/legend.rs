@@ -8,15 +8,23 @@ pub(super) const VERDICTS: &str = r#"Under each example are its score, its label
 
 pub(super) const PREDICTIONS: &str = r#"Percentages are the model’s probabilities. A prediction that is not the label is <span class="wrong">marked</span>."#;
 
-pub(super) const SHARES_OF_LOSSES: &str = r#"Each token is shaded by its share of the score, which comes from the loss of predicting it: <span class="up3">helpful</span> or <span class="down3">harmful</span>. The shares add up to the score."#;
+pub(super) const SHARES_OF_LOSSES: &str = r#"An example’s tokens are shaded <span class="up3">helpful</span> or <span class="down3">harmful</span>, and its strongest is darkest. A token’s share comes from the loss of predicting it, and the shares add up to the score."#;
 
-pub(super) const SHARES_OF_POSITIONS: &str = r#"Each token is shaded by the share of the score that the weights applied at its position make: <span class="up3">helpful</span> or <span class="down3">harmful</span>. The rest, as from the head and the biases, belongs to the text as a whole. Together they add up to the score."#;
+pub(super) const SHARES_OF_POSITIONS: &str = r#"An example’s tokens are shaded <span class="up3">helpful</span> or <span class="down3">harmful</span>, and its strongest is darkest. A token’s share comes from the weights applied at its position. The head and the biases give a share to the text as a whole. Together they add up to the score."#;
 
 pub(super) const NO_SHARES: &str = "These scores are not split into tokens’ shares. That is done for a Hugging Face model, by the methods ekfac, dot and cosine, for the first few queries or for <code>pergrad score --explain N</code> of them.";
 
-pub(super) const TOKENS: &str = r#"Point at a token for its value; the largest stand under the text. <span class="prompt">Grey text</span> does not count, and a long text shows the stretch that weighs most."#;
+pub(super) const TOKENS: &str = r#"Hover over a token for its value. The three largest are listed under the text. <span class="prompt">Grey text</span> does not count, and a long text or chat shows the part with the largest values."#;
 
-const SUSPECTS: &str = "A score is the loss per token. For a classifier, a loss below 1 is raised where the example’s gradient opposes those of the examples most like it, and lowered where it agrees.";
+pub(super) const SUSPECTS: &str = "A score is the example’s loss, divided by its tokens or positions if the loss sums over those.";
+
+pub(super) const SUSPECT_TEXTS: &str = "A score is the example’s loss per token.";
+
+pub(super) const SUSPECT_LABELS: &str = "A score is the example’s loss.";
+
+pub(super) const NEIGHBOURS: &str = "A classifier’s loss below 1 is raised where the example’s gradient opposes those of the examples most like it, and lowered where it agrees.";
+
+pub(super) const NOTHING_COUNTED: &str = "An example with nothing to count has −1.";
 
 /// `whose` is such as "A query’s".
 pub(super) fn token_losses(whose: &str) -> String {
@@ -52,13 +60,10 @@ pub(super) fn ranking(settings: &Settings) -> &'static str {
 
 /// How the scores were made, and what their size says.
 pub(super) fn method(settings: &Settings) -> Option<String> {
-    if settings.get("scores") == Some("suspects") {
-        return Some(SUSPECTS.to_owned());
-    }
     let is_own = settings.get("scores") == Some("self");
     let mut words = match settings.get("method")? {
         "ekfac" => {
-            "Scores are influence functions with EK-FAC: products of whole gradients, which discount \
+            "Scores are influence functions with EK-FAC: products of gradients, which discount \
              the directions that most examples share. Trust their order more than their size."
         }
         "preconditioned" => {
@@ -71,7 +76,9 @@ pub(super) fn method(settings: &Settings) -> Option<String> {
         }
         "dot" if is_own => "A score is the squared norm of the example’s gradient.",
         "dot" => "A score is the dot product of the example’s gradient with the query’s.",
-        "cosine" => "A score is the cosine between the example’s gradient and the query’s, from −1 to 1.",
+        "cosine" => {
+            "A score is the cosine between the example’s gradient and the query’s, from −1 to 1."
+        }
         _ => return None,
     }
     .to_owned();

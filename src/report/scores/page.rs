@@ -59,17 +59,18 @@ impl Page<'_> {
 
     fn facts(&self) -> Vec<String> {
         let mut facts = Vec::new();
-        for (name, key, size) in
-            [("model", "model", ""), ("data", "data", "examples"), ("queries", "query", "queries")]
-        {
+        if let Some(model) = self.settings.get("model") {
+            facts.push(format!("model <b>{}</b>", file_name(model)));
+        }
+        for (name, key, size) in [("data", "data", "examples"), ("queries", "query", "queries")] {
             let Some(path) = self.settings.get(key) else { continue };
             let size = self.settings.json(size).map(|size| format!(" ({})", count(size)));
             facts.push(format!("{name} <b>{}</b>{}", file_name(path), size.unwrap_or_default()));
         }
         for key in ["method", "damping", "loss", "shard"] {
-            facts.extend(
-                self.settings.get(key).map(|it| format!("{key} <b>{}</b>", excerpt(it, 40))),
-            );
+            if let Some(value) = self.settings.get(key) {
+                facts.push(format!("{key} <b>{}</b>", excerpt(value, 40)));
+            }
         }
         if facts.is_empty() {
             facts.push(format!("scores <b>{}</b>", self.name()));
@@ -87,9 +88,8 @@ impl Page<'_> {
     fn answers(&self) -> Vec<String> {
         let mut answers: Vec<Answer<'_>> = Vec::new();
         for (&index, query) in &self.table.queries {
-            let entries =
-                |rows| Vec::from_iter(<[Row]>::iter(rows).map(|row| self.entry(Some(index), row)));
-            let ends = query.ends.each_ref().map(|top| entries(&top.rows));
+            let entry = |row| self.entry(Some(index), row);
+            let ends = query.ends.each_ref().map(|top| top.rows.iter().map(entry).collect());
             answers.push((self.queries.entry(index, query.id.as_deref()), ends));
         }
         let entries: Vec<_> = answers.iter().flat_map(|(_, ends)| ends.iter().flatten()).collect();
@@ -103,18 +103,21 @@ impl Page<'_> {
             meaning.push(words.to_owned());
         }
         let shares = entries.iter().find_map(|entry| entry.shares.filter(|_| entry.is_text()));
-        let mut shading = Vec::from_iter(shares.map(|shares| match shares.rest {
-            Some(_) => legend::SHARES_OF_POSITIONS.to_owned(),
-            None => legend::SHARES_OF_LOSSES.to_owned(),
-        }));
-        if answers.iter().any(|(query, _)| query.is_text() && query.has_token_losses()) {
-            shading.push(legend::token_losses("A query’s"));
+        match shares.map(|shares| shares.rest) {
+            Some(Some(_)) => meaning.push(legend::SHARES_OF_POSITIONS.to_owned()),
+            Some(None) => meaning.push(legend::SHARES_OF_LOSSES.to_owned()),
+            None => {}
         }
-        if !shading.is_empty() {
-            meaning.push(format!("{} {}", shading.join(" "), legend::TOKENS));
+        let has_losses =
+            answers.iter().any(|(query, _)| query.is_text() && query.has_token_losses());
+        if has_losses {
+            meaning.push(legend::token_losses("A query’s"));
         }
 
         let mut extent = vec![self.extent_of_answers()];
+        if shares.is_some() || has_losses {
+            extent.push(legend::TOKENS.to_owned());
+        }
         extent.extend(self.missing_details(&answers, &entries));
         extent.extend(self.caveats());
         let mut sections = vec![
@@ -139,7 +142,7 @@ impl Page<'_> {
         if listed > shown {
             words += &format!(", of the {} that it lists", count(listed));
         }
-        words += ". Queries and examples count from 0.";
+        words += ". Queries and examples are numbered from 0.";
         if self.absent > 0 {
             let absent = count(self.absent);
             words += &format!(" Of those asked for, {absent} had no rows, or no room on one page.");
@@ -193,7 +196,8 @@ impl Page<'_> {
         let top = &self.table.ranking;
         let entries: Vec<_> = top.rows.iter().map(|row| self.entry(None, row)).collect();
         let mut meaning = vec![legend::ranking(self.settings).to_owned()];
-        meaning.extend(legend::method(self.settings));
+        meaning
+            .extend(self.meaning_of_suspects(&entries).or_else(|| legend::method(self.settings)));
         if entries.iter().any(|entry| entry.is_text() && entry.has_token_losses()) {
             meaning.push(format!("{} {}", legend::token_losses("A text’s"), legend::TOKENS));
         }
@@ -205,12 +209,12 @@ impl Page<'_> {
             ),
             false => format!("All of the table’s {} are shown.", examples(top.count)),
         };
-        extent += " Examples count from 0.";
+        extent += " Examples are numbered from 0.";
         let recorded = entries.iter().filter(|entry| entry.loss().is_some()).count();
         if (1..entries.len()).contains(&recorded) {
             extent += &format!(
-                " {} have the model’s loss and prediction; <code>pergrad score --explain N</code> \
-                 gives those for the first N.",
+                " Only the first {} have the model’s outputs; <code>pergrad score --explain N</code> \
+                 records them for N.",
                 count(recorded)
             );
         }
@@ -237,6 +241,24 @@ impl Page<'_> {
             section("wide prose", "How to read this", "", &overview),
             section("wide", title, &disagreement, &Layout::of(&entries[0]).ranking(&entries)),
         ]
+    }
+
+    /// `None` for any other ranking.
+    fn meaning_of_suspects(&self, entries: &[Entry<'_>]) -> Option<String> {
+        if self.settings.get("scores") != Some("suspects") {
+            return None;
+        }
+        let mut sentences = if entries.iter().any(Entry::has_token_losses) {
+            vec![legend::SUSPECT_TEXTS]
+        } else if entries.iter().any(|entry| entry.is_wrong().is_some()) {
+            vec![legend::SUSPECT_LABELS, legend::NEIGHBOURS]
+        } else {
+            vec![legend::SUSPECTS, legend::NEIGHBOURS]
+        };
+        if self.table.scores.contains(&-1.0) {
+            sentences.push(legend::NOTHING_COUNTED);
+        }
+        Some(sentences.join(" "))
     }
 
     fn distribution(&self) -> String {
@@ -278,9 +300,10 @@ impl Page<'_> {
             ));
         }
         if self.non_finite.count > 0 {
-            let (count, which) = (examples(self.non_finite.count), self.non_finite);
             caveats.push(format!(
-                "{count} had no score, as the loss or the gradient is not finite: {which}."
+                "{} had no score, as the loss or the gradient is not finite: {}.",
+                examples(self.non_finite.count),
+                self.non_finite
             ));
         }
         let lacks_queries = self.table.query_count > 0 && self.queries.samples.is_empty();

@@ -4,9 +4,11 @@ use std::ops::Range;
 
 use super::alignment::{self, Part, Role, Span, align};
 use crate::attribution::listed::{Reading, Shares};
-use crate::data::Body;
+use crate::data::{Body, Message};
 use crate::html::text::{excerpt, number, signed};
-use crate::report::bodies::{PROMPT_LETTERS, TEXT_LETTERS, TURN_LETTERS, chat, paragraph, tagged};
+use crate::report::bodies::{
+    self, PROMPT_LETTERS, TEXT_LETTERS, TURN_LETTERS, TURNS, WORDS, paragraph,
+};
 use crate::report::labels::name;
 
 /// The style has a class for each.
@@ -62,7 +64,9 @@ fn joined<'a>(
             sum = Some(sum.unwrap_or(0.0) + f64::from(value));
         }
         if !text.is_empty() || at + 1 == texts.len() {
-            tokens.push(Token { text, value: sum.take(), expected: expected(at) });
+            // Some bytes of a letter cannot be read.
+            let expected = expected(at).filter(|it| !it.contains(char::REPLACEMENT_CHARACTER));
+            tokens.push(Token { text, value: sum.take(), expected });
         }
     }
     tokens
@@ -76,32 +80,50 @@ struct Shading<'a> {
 impl Shading<'_> {
     fn body(&self, body: &Body, tags: &[String]) -> String {
         let whole =
-            |text: &str, letters| paragraph(&self.passage(&self.spans(&[text])[0], letters));
+            |text: &str, letters| paragraph(&self.passage(text, &self.spans(&[text])[0], letters));
         match body {
             Body::Plain(text) => whole(text, TEXT_LETTERS),
             Body::Completion { prompt, completion } => {
                 whole(&format!("{prompt}{completion}"), PROMPT_LETTERS + TEXT_LETTERS)
             }
-            Body::Ids(_) => whole("", TEXT_LETTERS),
+            Body::Ids(_) => paragraph(&self.stretch(&self.spans(&[""])[0], TEXT_LETTERS)),
             Body::Pair(first, second) => {
                 let spans = self.spans(&[first, second]);
-                let both = spans.iter().map(|spans| paragraph(&self.passage(spans, TEXT_LETTERS)));
-                format!(r#"<div class="pair">{}</div>"#, both.collect::<String>())
+                let first = paragraph(&self.passage(first, &spans[0], TEXT_LETTERS));
+                let second = paragraph(&self.passage(second, &spans[1], TEXT_LETTERS));
+                format!(r#"<div class="pair">{first}{second}</div>"#)
             }
-            Body::Chat(own) => {
-                let texts: Vec<_> = own.messages.iter().map(|message| message.shown()).collect();
-                let parts = own.messages.iter().zip(&texts).map(|(message, text)| {
-                    let role = if message.is_assistants() { Role::Answer } else { Role::Prompt };
-                    Part { text, role }
-                });
-                let spans = self.aligned(&Vec::from_iter(parts));
-                chat(&own.messages, |turn| self.passage(&spans[turn], TURN_LETTERS))
-            }
-            Body::Words(words) => {
-                let spans = self.spans(&Vec::from_iter(words.iter().map(String::as_str)));
-                tagged(words, tags, |at| self.word(&spans[at]))
+            Body::Chat(chat) => self.chat(&chat.messages),
+            Body::Words(words) => self.tagged(words, tags),
+        }
+    }
+
+    fn chat(&self, messages: &[Message]) -> String {
+        let texts: Vec<_> = messages.iter().map(Message::shown).collect();
+        let mut parts = Vec::new();
+        for (message, text) in messages.iter().zip(&texts) {
+            let role = if message.is_assistants() { Role::Answer } else { Role::Prompt };
+            parts.push(Part { text, role });
+        }
+        let spans = self.aligned(&parts);
+        let first = self.heaviest(&spans, TURNS);
+        bodies::chat(messages, first, |turn| self.passage(&texts[turn], &spans[turn], TURN_LETTERS))
+    }
+
+    /// A word has one tag, so it is shaded whole. Another tag that the model expected follows its own.
+    fn tagged(&self, words: &[String], tags: &[String]) -> String {
+        let spans = self.spans(&Vec::from_iter(words.iter().map(String::as_str)));
+        let token = |at: usize| spans[at].iter().find_map(|span| self.token(span));
+        let mut tags = tags.to_vec();
+        for (at, tag) in tags.iter_mut().enumerate().take(words.len()) {
+            if let Some(expected) = token(at).and_then(|token| token.expected) {
+                *tag += &format!(r#" <span class="wrong">→ {}</span>"#, name(expected));
             }
         }
+        bodies::tagged(words, &tags, self.heaviest(&spans, WORDS), |at| match token(at) {
+            Some(token) => self.shaded(&token, &name(&words[at])),
+            None => name(&words[at]),
+        })
     }
 
     fn spans<'a>(&'a self, texts: &[&'a str]) -> Vec<Vec<Span<'a>>> {
@@ -115,24 +137,50 @@ impl Shading<'_> {
         align(parts, &Vec::from_iter(tokens))
     }
 
-    fn token(&self, span: &Span<'_>) -> Option<&Token<'_>> {
-        Some(&self.tokens[span.token?]).filter(|token| token.value.is_some())
+    /// The span's tokens as one, if any of them counts.
+    fn token(&self, span: &Span<'_>) -> Option<Token<'_>> {
+        let own = &self.tokens[span.tokens.clone()];
+        let value = own.iter().filter_map(|token| token.value).reduce(|sum, value| sum + value)?;
+        Some(Token { text: own[0].text, value: Some(value), expected: own[0].expected })
+    }
+
+    fn weight(&self, span: &Span<'_>) -> f64 {
+        self.token(span).and_then(|token| token.value).map_or(0.0, f64::abs)
+    }
+
+    /// The start of the first `len` consecutive parts that weigh most.
+    fn heaviest(&self, parts: &[Vec<Span<'_>>], len: usize) -> usize {
+        let weigh = |spans: &Vec<Span<'_>>| spans.iter().map(|span| self.weight(span)).sum::<f64>();
+        let weights: Vec<_> = parts.iter().map(weigh).collect();
+        let sums = weights.windows(len).map(|window| window.iter().sum::<f64>());
+        sums.enumerate().rev().max_by(|a, b| a.1.total_cmp(&b.1)).map_or(0, |(start, _)| start)
+    }
+
+    /// The `spans` are those of the `text`.
+    fn passage(&self, text: &str, spans: &[Span<'_>], letters: usize) -> String {
+        bodies::if_blank(text).unwrap_or_default().to_owned() + &self.stretch(spans, letters)
     }
 
     /// The stretch of about so many letters that has the most to show.
-    fn passage(&self, spans: &[Span<'_>], letters: usize) -> String {
+    fn stretch(&self, spans: &[Span<'_>], letters: usize) -> String {
         let window = self.window(spans, letters);
         let mut html = String::from(if window.start > 0 { "…" } else { "" });
         let are_plain = |a: &Span<'_>, b: &Span<'_>| self.token(a).or(self.token(b)).is_none();
         for run in spans[window.clone()].chunk_by(are_plain) {
-            let text = excerpt(&String::from_iter(run.iter().map(|span| span.text)), letters);
-            html += &match self.token(&run[0]) {
-                Some(token) if run[0].is_stray => {
-                    self.shaded(token, &format!("<small>{text}</small>"))
-                }
-                Some(token) => self.shaded(token, &text),
-                None => format!(r#"<span class="prompt">{text}</span>"#),
+            let text = String::from_iter(run.iter().map(|span| span.text));
+            let Some(token) = self.token(&run[0]) else {
+                html += &format!(r#"<span class="prompt">{}</span>"#, excerpt(&text, letters));
+                continue;
             };
+            // A shaded space would join two words, or stay behind at the end of a line.
+            let word = if text.trim().is_empty() { &text } else { text.trim_start() };
+            html += &excerpt(&text[..text.len() - word.len()], letters);
+            let mut word = excerpt(word, letters);
+            if run[0].is_special {
+                // Or `[CLS]` would make every text run from left to right.
+                word = format!(r#"<bdi class="special">{word}</bdi>"#);
+            }
+            html += &self.shaded(&token, &word);
         }
         html + if window.end < spans.len() { "…" } else { "" }
     }
@@ -143,8 +191,8 @@ impl Shading<'_> {
         let mut before = vec![(0, 0.0)];
         for span in spans {
             let (len, weight) = before[before.len() - 1];
-            let own = self.token(span).and_then(|token| token.value).map_or(0.0, f64::abs);
-            before.push((len + span.text.chars().take(letters).count(), weight + own));
+            before
+                .push((len + span.text.chars().take(letters).count(), weight + self.weight(span)));
         }
         let weight = |window: &Range<usize>| before[window.end].1 - before[window.start].1;
         let from = |start: usize| {
@@ -152,16 +200,6 @@ impl Shading<'_> {
         };
         let windows = (0..spans.len()).rev().map(from);
         windows.max_by(|a, b| weight(a).total_cmp(&weight(b))).unwrap_or(0..0)
-    }
-
-    /// A word has one tag, so it is shaded whole.
-    fn word(&self, spans: &[Span<'_>]) -> String {
-        let text = String::from_iter(spans.iter().map(|span| span.text));
-        let text = format!("<bdi>{}</bdi>", excerpt(text.trim(), WORD_LETTERS));
-        let Some(token) = spans.iter().find_map(|span| self.token(span)) else { return text };
-        let expected =
-            token.expected.map(|tag| format!(r#"<small class="wrong"> → {}</small>"#, name(tag)));
-        self.shaded(token, &text) + &expected.unwrap_or_default()
     }
 
     /// `text` is HTML.
@@ -196,8 +234,7 @@ impl Shading<'_> {
         valued.sort_by(|(a, _), (b, _)| b.abs().total_cmp(&a.abs()));
         let mut html = String::new();
         for (value, token) in valued.into_iter().take(NAMED_TOKENS) {
-            let (text, value) = (spelled_out(token.text), self.value(value));
-            html += &format!("<span><bdi>{text}</bdi> {value}");
+            html += &format!("<span><bdi>{}</bdi> {}", spelled_out(token.text), self.value(value));
             if let Some(expected) = token.expected {
                 html += &format!(", expected <bdi>{}</bdi>", spelled_out(expected));
             }
@@ -210,7 +247,32 @@ impl Shading<'_> {
 /// A token on its own, where spaces would not be seen.
 fn spelled_out(token: &str) -> String {
     match token.trim() {
-        "" => excerpt(&token.replace('\n', "↵").replace([' ', '\t'], "␣"), WORD_LETTERS),
+        "" => {
+            let visible = token.replace(['\r', '\n'], "↵").replace(char::is_whitespace, "␣");
+            excerpt(&visible, WORD_LETTERS)
+        }
         word => excerpt(word, WORD_LETTERS),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_words_that_weigh_most_are_shown_with_the_tag_that_was_expected() {
+        let words: Vec<_> = (0..3 * WORDS).map(|at| format!("w{at}")).collect();
+        let heavy = 2 * WORDS;
+        let reading = Reading {
+            tokens: words.iter().map(|word| format!(" {word}")).collect(),
+            token_losses: (0..words.len()).map(|at| Some(f32::from(at == heavy))).collect(),
+            expected: [(heavy, "PER".to_owned())].into(),
+            ..Reading::default()
+        };
+        let tags = vec![name("O"); words.len()];
+        let html = by_losses(&Body::Words(words), &tags, &reading);
+        let text = html.split_once("</p>").unwrap().0.split('<');
+        let text: String = text.filter_map(|piece| Some(piece.split_once('>')?.1)).collect();
+        assert!(text.starts_with("… w101 ") && text.ends_with(" w200 O → PER …"), "{text}");
     }
 }
