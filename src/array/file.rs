@@ -69,9 +69,7 @@ pub(crate) fn write_arrays<'a, Handle, Fetched: Borrow<Array>>(
     metadata: &[(&str, &str)],
     fetch: impl Fn(Handle) -> Result<Fetched>,
 ) -> Result<()> {
-    let mut entries: Vec<_> = entries.collect();
-    // Widest first, so that every array is aligned for a reader that maps the file.
-    entries.sort_by_key(|(_, ty, _)| std::cmp::Reverse(ty.dtype.size()));
+    let entries = widest_first(entries);
     let header = header(entries.iter().map(|&(name, ty, _)| (name, ty)), metadata)?;
 
     replacement::replace(path, |writer| {
@@ -82,6 +80,46 @@ pub(crate) fn write_arrays<'a, Handle, Fetched: Borrow<Array>>(
         }
         Ok(())
     })
+}
+
+/// As [`write_arrays`], with the checksums that [`ArrayFile::read_verified`] goes by.
+pub(crate) fn write_with_checksums<'a, Handle: Copy>(
+    path: &Path,
+    entries: impl Iterator<Item = (&'a str, &'a TensorType, Handle)>,
+    metadata: &[(&str, &str)],
+    fetch: impl Fn(Handle) -> Result<Array>,
+) -> Result<()> {
+    let entries = widest_first(entries);
+    let keys: Vec<_> = entries.iter().map(|(name, ..)| format!("{CHECKSUM_KEY}{name}")).collect();
+    let header_with = |checksums: &[String]| {
+        let mut metadata = metadata.to_vec();
+        metadata.extend(keys.iter().zip(checksums).map(|(key, sum)| (key.as_str(), sum.as_str())));
+        header(entries.iter().map(|&(name, ty, _)| (name, ty)), &metadata)
+    };
+    // Every checksum has eight digits, so the true header can take this one's place at the end.
+    let mut checksums = vec!["0".repeat(8); entries.len()];
+    let placeholder = header_with(&checksums)?;
+
+    replacement::replace_like(path, path, |writer| {
+        let failed = |cause| replacement::cannot_write(path, cause);
+        writer.write_all(&placeholder).map_err(failed)?;
+        for (&(_, _, handle), sum) in entries.iter().zip(&mut checksums) {
+            let array = fetch(handle)?;
+            *sum = checksum(&array);
+            writer.write_all(array.bytes()).map_err(failed)?;
+        }
+        writer.rewind().map_err(failed)?;
+        writer.write_all(&header_with(&checksums)?).map_err(failed)
+    })
+}
+
+/// The order in which every array is aligned, for a reader that maps the file.
+fn widest_first<'a, Handle>(
+    entries: impl Iterator<Item = (&'a str, &'a TensorType, Handle)>,
+) -> Vec<(&'a str, &'a TensorType, Handle)> {
+    let mut entries: Vec<_> = entries.collect();
+    entries.sort_by_key(|(_, ty, _)| std::cmp::Reverse(ty.dtype.size()));
+    entries
 }
 
 /// All that comes before the first array. Its keys are sorted, so equal contents give equal files.
@@ -281,11 +319,6 @@ pub(crate) fn hash_range(
         hasher.update(&piece);
     }
     Ok(())
-}
-
-/// The metadata key and value that [`ArrayFile::read_verified`] goes by.
-pub(crate) fn checksum_entry(name: &str, array: &Array) -> (String, String) {
-    (format!("{CHECKSUM_KEY}{name}"), checksum(array))
 }
 
 /// The CRC-32 of zlib, which any language has, in hexadecimal.

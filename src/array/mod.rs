@@ -12,7 +12,7 @@ mod tensor_type;
 pub use dtype::DType;
 pub use element::Element;
 pub(crate) use element::{Convert, with_element};
-pub(crate) use file::{ArrayFile, checksum_entry, write_arrays};
+pub(crate) use file::{ArrayFile, write_arrays, write_with_checksums};
 #[cfg(feature = "extract")]
 pub(crate) use file::{CHECKSUM_KEY, hash_range, header};
 pub use file::{load_safetensors, save_safetensors};

@@ -3,7 +3,7 @@
 //! The new contents go to a *draft* beside the [`destination`], which is then renamed over it.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use crate::error::{Error, Result, error};
@@ -11,16 +11,21 @@ use crate::error::{Error, Result, error};
 /// As many as Linux follows.
 const MAX_LINKS: usize = 40;
 
+/// The new contents, while they are written.
+pub(crate) trait Draft: Write + Seek {}
+
+impl<T: Write + Seek> Draft for T {}
+
 /// Gives `path` what `write` writes, once it is whole. A failure leaves any earlier file as it was.
 pub(crate) fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
-    replace_like(path, path, write)
+    replace_like(path, path, |draft| write(draft))
 }
 
 /// As [`replace`], for a file that those who can read `model` are to read, and no others.
 pub(crate) fn replace_like(
     path: &Path,
     model: &Path,
-    write: impl FnOnce(&mut dyn Write) -> Result<()>,
+    write: impl FnOnce(&mut dyn Draft) -> Result<()>,
 ) -> Result<()> {
     let failed = |cause| cannot_write(path, cause);
     let destination = destination(path);

@@ -15,7 +15,7 @@ use super::checksums;
 use super::pending::Pending;
 use super::progress::{START_AGAIN, damaged};
 use super::settings::Settings;
-use crate::array::{ArrayFile, TensorType, write_arrays};
+use crate::array::{ArrayFile, TensorType, write_arrays, write_with_checksums};
 use crate::error::{Result, error};
 use crate::graph::Variable;
 use crate::runtime::Store;
@@ -83,7 +83,7 @@ impl<'a> Journal<'a> {
     pub fn save(
         &self,
         name: &str,
-        mut notes: Settings,
+        notes: Settings,
         store: &Store,
         variables: &[Variable],
     ) -> Result<()> {
@@ -97,11 +97,9 @@ impl<'a> Journal<'a> {
 
         let mut entries = Vec::new();
         for &variable in variables {
-            let tensor = store.name(variable)?;
-            checksums::record(&mut notes, tensor, crc32fast::hash(store.get(variable)?.bytes()));
-            entries.push((tensor, store.ty(variable)?, variable));
+            entries.push((store.name(variable)?, store.ty(variable)?, variable));
         }
-        write_arrays(&self.pending.working_file(name), entries.into_iter(), &notes.pairs(), get)?;
+        write_with_checksums(&self.path(name), entries.into_iter(), &notes.pairs(), get)?;
         self.last_save.set(Instant::now());
         Ok(())
     }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use super::Store;
 use super::ledger::{LEDGER_KEY, LEDGER_TABLE};
-use crate::array::{Array, ArrayFile, TensorType, checksum_entry, write_arrays};
+use crate::array::{Array, ArrayFile, TensorType, write_with_checksums};
 use crate::error::{Result, ensure, error};
 use crate::graph::Variable;
 
@@ -186,18 +186,12 @@ impl Store {
         kind: (&str, &str),
         fetch: impl Fn(Handle) -> Result<Array>,
     ) -> Result<()> {
-        // The header comes first, and the host may not hold every variable, so each is fetched twice.
-        let mut checksums = Vec::new();
-        for &(name, _, handle) in entries {
-            checksums.push(checksum_entry(name, &fetch(handle)?));
-        }
-        let checksums = checksums.iter().map(|(key, sum)| (key.as_str(), sum.as_str()));
-        let mut metadata: Vec<_> = checksums.chain([kind]).collect();
+        let mut metadata = vec![kind];
         let ledger = self.ledger.to_text();
         if let Some(ledger) = &ledger {
             metadata.push((LEDGER_KEY, ledger));
         }
-        write_arrays(path, entries.iter().copied(), &metadata, fetch)
+        write_with_checksums(path, entries.iter().copied(), &metadata, fetch)
     }
 
     fn pair(

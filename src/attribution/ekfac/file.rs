@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use crate::array::replacement::{cannot_write, destination, folder_of};
-use crate::array::{ArrayFile, DType, TensorType, checksum_entry, write_arrays};
+use crate::array::{ArrayFile, DType, TensorType, write_with_checksums};
 use crate::attribution::factors::Factors;
 use crate::attribution::layout::{Layout, parameter_names};
 use crate::attribution::record::path_beside as record_path;
@@ -54,11 +54,10 @@ pub(super) fn save(work: &Work<'_>, factors: &Factors, path: &Path) -> Result<()
     metadata.set(LAYOUT, serde_json::json!(factors.layout));
     let mut arrays = Vec::new();
     for (name, shape) in factors.layout.arrays() {
-        metadata.0.extend([checksum_entry(&name, &factors.read(&name)?)]);
         arrays.push((name, TensorType::new(DType::F32, shape)));
     }
     let entries = arrays.iter().map(|(name, ty)| (name.as_str(), ty, name));
-    write_arrays(path, entries, &metadata.pairs(), |name| factors.read(name))
+    write_with_checksums(path, entries, &metadata.pairs(), |name| factors.read(name))
 }
 
 pub(super) fn open(work: &Work<'_>, path: &Path) -> Result<Factors> {
