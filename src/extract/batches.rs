@@ -2,8 +2,11 @@
 
 use std::ops::Range;
 
+use super::budget::{Budget, resized};
+use crate::array::Array;
 use crate::data::Examples;
 use crate::error::Result;
+use crate::runtime::{Fit, Footprint};
 
 /// Batches of examples of one padded length each. The longest come first, so that a job that cannot
 /// fit in memory fails at once.
@@ -33,6 +36,19 @@ impl Batches {
             }
         }
         Ok(Self { order, batches, sizes })
+    }
+
+    /// In sizes whose `footprint` fits in the budget.
+    pub fn fitted(
+        budget: &Budget,
+        examples: &Examples,
+        indices: impl IntoIterator<Item = usize>,
+        mut footprint: impl FnMut(&[Array], Fit) -> Result<Footprint>,
+    ) -> Result<Self> {
+        Self::new(examples, indices, |bucket| {
+            let sample = examples.batch(&bucket[..1])?;
+            budget.batch_size(bucket.len(), |size, fit| footprint(&resized(&sample, size)?, fit))
+        })
     }
 
     pub fn len(&self) -> usize {

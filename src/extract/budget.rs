@@ -20,36 +20,79 @@ const LEAST_USEFUL: usize = 32 << 20;
 pub(crate) struct Budget {
     /// What the model and the process hold whatever the batch.
     held: usize,
-    /// The most that the device has beside that, and whose limit it is.
+    /// The most that the device has beside that.
     room: usize,
-    is_users_limit: bool,
+    limit: Limit,
     /// What a GPU's host has for batches in transit. On the CPU they take from `room`.
     host_room: usize,
     given_size: Option<usize>,
     /// Past these, a larger batch is no faster.
     useful_bytes: usize,
     useful_size: usize,
+    wording: Wording,
 }
+
+/// What sets a budget's room.
+#[derive(Clone, Copy, PartialEq)]
+enum Limit {
+    MemoryFlag,
+    FreeMemory,
+    ShareOfFreeMemory,
+}
+
+/// How a command speaks of a batch that does not fit.
+#[derive(Clone, Copy)]
+pub(crate) struct Wording {
+    pub batch: &'static str,
+    /// What to do if even one example does not fit, other than find more memory.
+    pub for_one: &'static str,
+    pub for_several: &'static str,
+}
+
+const OF_EXTRACTION: Wording = Wording {
+    batch: "batch",
+    for_one: "choose fewer --params or outputs, or lower --max-length",
+    for_several: "lower --batch-size, or leave it out to have it chosen",
+};
 
 impl Budget {
     pub fn new(job: &Job, store: &Store) -> Self {
+        Self::shared(job, store, 1)
+    }
+
+    /// For one of so many `processes` on a machine, which all see the same free memory on the host.
+    pub fn shared(job: &Job, store: &Store, processes: usize) -> Self {
         // The share of the model stands for a tokenizer, and for a library's workspace.
         let held = OVERHEAD + store.bytes() + store.bytes() / 4;
-        let allowed = job.memory.map_or(usize::MAX, |bytes| bytes.saturating_sub(held));
         let free = most_of(store.free_memory());
-        let (host_room, useful_bytes, useful_size) = match store.device() {
-            Device::Cpu => (usize::MAX, 512 << 20, 1024),
-            Device::Cuda(_) => (most_of(host_memory()), 16 << 30, 2048),
-        };
-        Self {
+        let mut budget = Self {
             held,
-            room: allowed.min(free),
-            is_users_limit: allowed < free,
-            host_room,
+            room: free,
+            limit: Limit::FreeMemory,
+            host_room: usize::MAX,
             given_size: job.batch_size,
-            useful_bytes,
-            useful_size,
+            useful_bytes: 512 << 20,
+            useful_size: 1024,
+            wording: OF_EXTRACTION,
+        };
+        if store.device() != Device::Cpu {
+            budget.host_room = most_of(host_memory()) / processes;
+            budget.useful_bytes = 16 << 30;
+            budget.useful_size = 2048;
+        } else if processes > 1 {
+            budget.room /= processes;
+            budget.limit = Limit::ShareOfFreeMemory;
         }
+        let allowed = job.memory.map_or(usize::MAX, |bytes| bytes.saturating_sub(held));
+        if allowed < budget.room {
+            budget.room = allowed;
+            budget.limit = Limit::MemoryFlag;
+        }
+        budget
+    }
+
+    pub fn worded(self, wording: Wording) -> Self {
+        Self { wording, ..self }
     }
 
     /// What is left once the job keeps `bytes` for other things.
@@ -104,17 +147,17 @@ impl Budget {
         mut footprint: impl FnMut(usize, Fit) -> Result<Footprint>,
     ) -> Result<usize> {
         let least = self.given_size.unwrap_or(1).min(count);
+        let batch = format!("a {} of {least}", self.wording.batch);
         let base = footprint(least, Fit::Unlimited)?;
         if on_host(base) > self.host_room {
-            let error = self.too_much_for_host(&format!("a batch of {least}"), on_host(base));
-            return Err(error.help(advice(least, "free some memory")));
+            let error = self.too_much_for_host(&batch, on_host(base));
+            return Err(error.help(self.advice(least, Limit::FreeMemory)));
         }
         if on_device(base) > self.target() {
             let needed = on_device(footprint(least, Fit::Budget)?);
             if needed > self.room {
-                let what = format!("with the model, a batch of {least}");
-                let error = self.too_much_for_device(&what, needed);
-                return Err(error.help(advice(least, "raise --memory")));
+                let error = self.too_much_for_device(&format!("with the model, {batch}"), needed);
+                return Err(error.help(self.advice(least, self.limit)));
             }
             return Ok(least);
         }
@@ -140,11 +183,25 @@ impl Budget {
         Ok(size)
     }
 
+    fn advice(&self, size: usize, limit: Limit) -> String {
+        if size > 1 {
+            return self.wording.for_several.to_owned();
+        }
+        let for_more_room = match limit {
+            Limit::MemoryFlag => "raise --memory",
+            Limit::FreeMemory => "free some memory",
+            Limit::ShareOfFreeMemory => "start fewer ranks on each machine",
+        };
+        format!("{for_more_room}, {}", self.wording.for_one)
+    }
+
     fn too_much_for_device(&self, what: &str, needed: usize) -> Error {
         let total = Bytes(needed.saturating_add(self.held));
-        let limit = match self.is_users_limit {
-            true => "--memory allows".to_owned(),
-            false => format!("the {} that the device has free", Bytes(self.room + self.held)),
+        let room = Bytes(self.room.saturating_add(self.held));
+        let limit = match self.limit {
+            Limit::MemoryFlag => "--memory allows".to_owned(),
+            Limit::FreeMemory => format!("the {room} that the device has free"),
+            Limit::ShareOfFreeMemory => format!("this rank's {room} of its machine's free memory"),
         };
         error!(OutOfMemory, "{what} needs {total}, more than {limit}")
     }
@@ -168,13 +225,6 @@ fn on_device(footprint: Footprint) -> usize {
 fn on_host(footprint: Footprint) -> usize {
     let two_batches = footprint.transfers.saturating_mul(2);
     two_batches.saturating_add(two_batches.min(STAGING))
-}
-
-fn advice(size: usize, for_more_room: &str) -> String {
-    match size {
-        1 => format!("{for_more_room}, choose fewer --params or outputs, or lower --max-length"),
-        _ => "lower --batch-size, or leave it out to have it chosen".to_owned(),
-    }
 }
 
 /// The bytes of the least batch's rows, which are written while the next batch runs.
@@ -219,15 +269,32 @@ mod tests {
         let budget = Budget {
             held: 0,
             room: 80 << 30,
-            is_users_limit: false,
+            limit: Limit::FreeMemory,
             host_room: host << 20,
             given_size: None,
             useful_bytes: 16 << 30,
             useful_size: 2048,
+            wording: OF_EXTRACTION,
         };
         let rows = |size: usize| size * (40 << 20);
         budget
             .batch_size(10_000, |size, _| Ok(Footprint { peak: rows(size), transfers: rows(size) }))
+    }
+
+    #[test]
+    #[cfg(target_os = "linux")]
+    fn ranks_on_one_machine_share_its_free_memory() -> Result<()> {
+        let job = Job::new("model.onnx", crate::data::Source::new("data.npz"));
+        let store = Store::new(Device::Cpu)?;
+        let whole = Budget::new(&job, &store).room();
+        let shared = Budget::shared(&job, &store, 100);
+        // What is free changes a little from one look to the next.
+        assert!((whole / 150..whole / 70).contains(&shared.room()));
+
+        let tenth = |_, _| Ok(Footprint { peak: whole / 10, transfers: 0 });
+        let refusal = shared.batch_size(8, tenth).unwrap_err().to_string();
+        assert!(refusal.contains("this rank's") && refusal.contains("fewer ranks"), "{refusal}");
+        Ok(())
     }
 
     #[test]

@@ -59,7 +59,8 @@ impl Finding {
             error => error,
         };
         if error > self.error {
-            (self.error, self.place) = (error, place.to_string());
+            self.error = error;
+            self.place = place.to_string();
         }
     }
 
@@ -183,10 +184,11 @@ impl<'a> Reference<'a> {
     /// `measured` is the losses, the parameter norms `[examples, parameters]`, and each summed gradient.
     fn compare(&mut self, measured: &[Array], mut finding: Finding) -> Result<Finding> {
         let (losses, norms) = (measured[0].to_vec::<f64>(), measured[1].to_vec::<f64>());
-        let (names, mut total_norm) = (self.names()?, 0.0);
+        let names = self.names()?;
+        let mut total_norm = 0.0;
         let indices: Vec<_> = self.examples.iter().map(|example| example.0).collect();
         let sums = self.summed(|position, loss, expected| {
-            let (index, scale) = (indices[position], norm(expected.iter().copied()));
+            let index = indices[position];
             // A loss near zero is the difference of logits that are not, and has their rounding.
             let difference = (losses[position] - loss).abs();
             finding.note(
@@ -194,7 +196,7 @@ impl<'a> Reference<'a> {
                 loss.abs().max(1.0),
                 format_args!("the loss of example {index}"),
             );
-            let scale = scale.max(CONFIDENT_NORM);
+            let scale = norm(expected.iter().copied()).max(CONFIDENT_NORM);
             for ((name, expected), norm) in
                 names.iter().zip(expected).zip(&norms[position * names.len()..])
             {
@@ -214,9 +216,11 @@ impl<'a> Reference<'a> {
     }
 
     fn finite_differences(&mut self, job: &Job) -> Result<Finding> {
-        let (names, parameters) = (self.names()?, &self.objective.parameters);
+        let names = self.names()?;
+        let parameters = &self.objective.parameters;
         for (&parameter, name) in parameters.iter().zip(&names) {
-            let (value, stream) = (self.store.get(parameter)?, Stream::new(0).named(name));
+            let value = self.store.get(parameter)?;
+            let stream = Stream::new(0).named(name);
             let size = norm(value.as_slice::<f64>()?.iter().copied()) / (value.len() as f64).sqrt();
             let nudge = direction(stream, value.len(), NUDGE * size.max(0.1));
             self.store.set(parameter, &moved(&value, &nudge, 1.0)?)?;
@@ -226,20 +230,24 @@ impl<'a> Reference<'a> {
         let mut finding = Finding::new(comparison, DIFFERENCES_TOLERANCE);
         for (position, (&parameter, gradient)) in parameters.iter().zip(gradients).enumerate() {
             job.report_progress(position, names.len());
-            let (name, value) = (&names[position], self.store.get(parameter)?);
+            let name = &names[position];
+            let value = self.store.get(parameter)?;
             let entry = (value.len() as f64).sqrt().recip();
             let mut along = direction(Stream::new(1).named(name), value.len(), entry);
-            self.objective
-                .padding(parameter, value.shape())
-                .into_iter()
-                .for_each(|at| along[at] = 0.0);
+            for at in self.objective.padding(parameter, value.shape()) {
+                along[at] = 0.0;
+            }
             let analytic: f64 = gradient.iter().zip(&along).map(|(a, b)| a * b).sum();
             let (numeric, noise) = derivative(0.0, |step| {
                 self.store.set(parameter, &moved(&value, &along, step)?)?;
-                self.examples.iter().try_fold((0.0, 0.0), |(sum, size), (_, example)| {
+                let mut sum = 0.0;
+                let mut size = 0.0;
+                for (_, example) in &self.examples {
                     let loss: f64 = self.loss.run(&mut self.store, example)?[0].item()?;
-                    Ok((sum + loss, size + loss.abs().max(1.0)))
-                })
+                    sum += loss;
+                    size += loss.abs().max(1.0);
+                }
+                Ok((sum, size))
             })?;
             self.store.set(parameter, &value)?;
             // What the derivative along a random direction usually is, in case this one is near zero.
@@ -263,7 +271,8 @@ fn direction(stream: Stream, len: usize, size: f64) -> Vec<f64> {
 }
 
 fn moved(value: &Array, direction: &[f64], step: f64) -> Result<Array> {
-    let (start, mut moved) = (value.as_slice::<f64>()?, value.clone());
+    let start = value.as_slice::<f64>()?;
+    let mut moved = value.clone();
     moved.fill_with(|at| Scalar::Float(start[at] + step * direction[at]));
     Ok(moved)
 }

@@ -114,7 +114,8 @@ impl<'a> Gradients<'a> {
     }
 
     fn verify_rows(&self) -> Result<()> {
-        let (path, rows) = (self.arrays.path().display(), self.rows);
+        let path = self.arrays.path().display();
+        let rows = self.rows;
         for name in self.arrays.names() {
             let (_, shape, _) = self.arrays.locate(&name);
             ensure!(

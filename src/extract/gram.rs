@@ -47,7 +47,9 @@ impl<'a> Blocks<'a> {
             let rows =
                 bytemuck::cast_slice_mut::<_, f32>(rows.bytes_mut()).chunks_mut(examples.len());
             for (row, values) in rows.zip(block.as_slice::<f32>()?.chunks(columns.len())) {
-                columns.iter().zip(values).for_each(|(&column, &value)| row[column] = value);
+                for (&column, &value) in columns.iter().zip(values) {
+                    row[column] = value;
+                }
             }
             Ok(())
         };
@@ -65,31 +67,44 @@ impl<'a> Blocks<'a> {
 /// Copies each computed entry of the matrix across its diagonal. Doing so twice changes nothing.
 pub(super) fn mirror(writer: &mut Writer<'_>, tensor: usize, batches: &Batches) -> Result<()> {
     let order = batches.before(batches.len());
-    let (len, mut turn) = (order.len(), vec![0; order.len()]);
-    order.iter().enumerate().for_each(|(position, &example)| turn[example] = position);
-    let (mut upper, mut lower) = (vec![0.0; TILE * TILE], vec![0.0; TILE * TILE]);
+    let len = order.len();
+    // Of two examples, the row of the one with the earlier turn has their product.
+    let mut turn = vec![0; len];
+    for (position, &example) in order.iter().enumerate() {
+        turn[example] = position;
+    }
     let span = |start: usize| start..len.min(start + TILE);
+    // For each row of a tile, where it begins in the matrix, and its place in a buffer.
+    let lines = |top: usize, left: usize| {
+        let width = span(left).len();
+        span(top).enumerate().map(move |(i, row)| (row * len + left, i * TILE..i * TILE + width))
+    };
+
+    let mut upper = vec![0.0; TILE * TILE];
+    let mut lower = vec![0.0; TILE * TILE];
     for top in (0..len).step_by(TILE) {
         for left in (top..len).step_by(TILE) {
-            let lines = |top, left| {
-                let width = span(left).len();
-                span(top)
-                    .enumerate()
-                    .map(move |(i, row)| (row * len + left, i * TILE..i * TILE + width))
-            };
-            lines(top, left)
-                .try_for_each(|(at, line)| writer.read(tensor, at, &mut upper[line]))?;
-            lines(left, top)
-                .try_for_each(|(at, line)| writer.read(tensor, at, &mut lower[line]))?;
+            for (start, line) in lines(top, left) {
+                writer.read(tensor, start, &mut upper[line])?;
+            }
+            for (start, line) in lines(left, top) {
+                writer.read(tensor, start, &mut lower[line])?;
+            }
             for (i, row) in span(top).enumerate() {
                 for (j, column) in span(left).enumerate() {
-                    let (above, below) = (&mut upper[i * TILE + j], &mut lower[j * TILE + i]);
-                    let computed = if turn[row] <= turn[column] { *above } else { *below };
-                    (*above, *below) = (computed, computed);
+                    if turn[row] <= turn[column] {
+                        lower[j * TILE + i] = upper[i * TILE + j];
+                    } else {
+                        upper[i * TILE + j] = lower[j * TILE + i];
+                    }
                 }
             }
-            lines(top, left).try_for_each(|(at, line)| writer.write(tensor, at, &upper[line]))?;
-            lines(left, top).try_for_each(|(at, line)| writer.write(tensor, at, &lower[line]))?;
+            for (start, line) in lines(top, left) {
+                writer.write(tensor, start, &upper[line])?;
+            }
+            for (start, line) in lines(left, top) {
+                writer.write(tensor, start, &lower[line])?;
+            }
         }
     }
     Ok(())

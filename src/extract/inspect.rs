@@ -48,7 +48,8 @@ impl Inspection {
 
     fn of_checkpoint(checkpoint: &Checkpoint) -> Result<Self> {
         let adapter = if checkpoint.is_adapter() { " under a LoRA adapter" } else { "" };
-        let (class, loss) = (checkpoint.architecture(), checkpoint.loss_name()?);
+        let class = checkpoint.architecture();
+        let loss = checkpoint.loss_name()?;
         let mut this =
             Self { kind: format!("{class}{adapter}, with the loss {loss}"), sections: Vec::new() };
         this.add("inputs", columns(checkpoint.head()).iter().map(|row| row.map(str::to_owned)));

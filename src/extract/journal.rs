@@ -1,25 +1,28 @@
-//! What a job of several passes has done so far, from which it can be resumed.
+//! What a job has done so far, from which it can be resumed.
 //!
 //! Each pass has an *entry* of its own in the job's folder. A pass that was too short to be worth an
 //! entry is done again, in the same batches, so a resumed job ends in the same bytes.
 
 use std::cell::{Cell, RefCell};
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::batches::Batches;
 use super::checksums;
-use super::pending::Pending;
-use super::progress::{START_AGAIN, damaged};
+use super::pending::{Pending, START_AGAIN};
 use super::settings::Settings;
 use crate::array::{ArrayFile, TensorType, write_arrays, write_with_checksums};
-use crate::error::{Result, error};
+use crate::data::Examples;
+use crate::error::{Error, Result, error};
 use crate::graph::Variable;
 use crate::runtime::Store;
 
+const VERSION_KEY: &str = "pergrad.journal";
+const VERSION: &str = "1";
 const CHOICES: &str = "choices";
 
 /// Work is saved no more often than this, and so seldom that saving takes a fiftieth of the time.
@@ -27,27 +30,21 @@ const SAVE_INTERVAL: Duration = Duration::from_millis(500);
 const WORK_FOR_EACH_SAVE: f64 = 50.0;
 const DISK_BYTES_A_SECOND: f64 = 5e8;
 
+type Choices = serde_json::Map<String, serde_json::Value>;
+
 pub(crate) struct Journal<'a> {
     pending: &'a Pending,
     settings: Settings,
-    choices: RefCell<serde_json::Map<String, serde_json::Value>>,
+    choices: RefCell<Choices>,
     last_save: Cell<Instant>,
 }
 
 impl<'a> Journal<'a> {
     /// With `resume`, it carries on from any earlier job's, unless that had other `settings`.
     pub fn open(pending: &'a Pending, settings: Settings, resume: bool) -> Result<Self> {
-        let mut choices = serde_json::Map::new();
+        let mut choices = Choices::new();
         if resume && pending.reopen().is_some() {
-            let path = pending.progress_path();
-            let record = ArrayFile::open(&path).map_err(|_| damaged(&path))?;
-            let earlier = checksums::other_metadata(&record);
-            settings.expect_same(&earlier.without(&[CHOICES]), || {
-                let output = pending.name().display();
-                error!(InvalidArgument, "cannot resume {output}: it was begun differently")
-                    .help(format_args!("repeat the first command, or {START_AGAIN}"))
-            })?;
-            choices = earlier.json(CHOICES).ok_or_else(|| damaged(&path))?;
+            choices = recorded_choices(pending, &settings)?;
         } else {
             pending.create(0)?;
         }
@@ -67,6 +64,21 @@ impl<'a> Journal<'a> {
         let choice = choose()?;
         self.choices.borrow_mut().insert(name.to_owned(), serde_json::json!(choice));
         Ok(choice)
+    }
+
+    /// The batches of these examples, in the sizes that `fit` gave them when the job began.
+    pub fn batches(
+        &self,
+        name: &str,
+        examples: &Examples,
+        indices: impl IntoIterator<Item = usize>,
+        fit: impl FnOnce() -> Result<Batches>,
+    ) -> Result<Batches> {
+        let mut sizes = self.choice(name, || Ok(fit()?.sizes))?.into_iter();
+        Batches::new(examples, indices, |_| match sizes.next() {
+            Some(size @ 1..) => Ok(size),
+            _ => Err(damaged(&self.pending.progress_path())),
+        })
     }
 
     /// When enough work will have been done to be worth saving these variables.
@@ -90,6 +102,7 @@ impl<'a> Journal<'a> {
         // So that no entry vouches for work on other data.
         self.pending.check_inputs()?;
         let mut settings = self.settings.clone();
+        settings.set(VERSION_KEY, VERSION);
         settings.set(CHOICES, serde_json::json!(*self.choices.borrow()));
         let nothing = std::iter::empty::<(&str, &TensorType, Variable)>();
         let get = |variable| store.get(variable);
@@ -111,7 +124,7 @@ impl<'a> Journal<'a> {
         store: &mut Store,
         variables: &[Variable],
     ) -> Result<Option<Settings>> {
-        let path = self.pending.working_file(name);
+        let path = self.path(name);
         if !path.exists() {
             return Ok(None);
         }
@@ -138,4 +151,26 @@ impl<'a> Journal<'a> {
         let file = File::options().read(true).write(true).create(true).truncate(false).open(&path);
         Ok((file.map_err(|cause| self.pending.failed(&cause))?, path))
     }
+}
+
+/// Those of the job to resume, unless its record is damaged or is for other settings.
+fn recorded_choices(pending: &Pending, settings: &Settings) -> Result<Choices> {
+    let output = pending.name().display();
+    let path = pending.progress_path();
+    let record = ArrayFile::open(&path).map_err(|_| damaged(&path))?;
+    if record.metadata(VERSION_KEY) != Some(VERSION) {
+        return Err(error!(Format, "cannot resume {output}: another release began it")
+            .help(format_args!("finish it with that release, or {START_AGAIN}")));
+    }
+    let earlier = Settings(record.all_metadata());
+    settings.expect_same(&earlier.without(&[VERSION_KEY, CHOICES]), || {
+        error!(InvalidArgument, "cannot resume {output}: it was begun differently")
+            .help(format_args!("repeat the first command, or {START_AGAIN}"))
+    })?;
+    earlier.json(CHOICES).ok_or_else(|| damaged(&path))
+}
+
+pub(super) fn damaged(record: &Path) -> Error {
+    error!(Format, "{}, the record of how far the job has come, is damaged", record.display())
+        .help(START_AGAIN)
 }

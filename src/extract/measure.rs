@@ -54,9 +54,11 @@ fn asked(request: &Request, among: &[Output]) -> impl Iterator<Item = Output> {
     among.iter().copied().filter(|&output| request.has(output))
 }
 
-/// Sums over the examples so far, each named as its tensor in the file is.
+/// Sums over the examples so far.
 pub(super) struct Totals {
-    pub variables: Vec<(String, Variable)>,
+    pub variables: Vec<Variable>,
+    /// The tensor of each in the file.
+    pub names: Vec<String>,
     dtype: DType,
 }
 
@@ -64,11 +66,13 @@ impl Totals {
     /// Zeros, of a type that can take the sum of this many batches.
     pub fn new(store: &mut Store, contents: &Contents, batches: usize) -> Result<Self> {
         let dtype = Self::dtype(batches);
-        let variables = Self::among(contents).map(|(name, shape)| {
-            let zeros = Array::zeros(dtype, shape)?;
-            Ok((name.clone(), store.state(&format!("pergrad.{name}"), zeros)?))
-        });
-        Ok(Self { variables: variables.collect::<Result<_>>()?, dtype })
+        let mut variables = Vec::new();
+        let mut names = Vec::new();
+        for (name, shape) in Self::among(contents) {
+            variables.push(store.state(&format!("pergrad.{name}"), Array::zeros(dtype, shape)?)?);
+            names.push(name.clone());
+        }
+        Ok(Self { variables, names, dtype })
     }
 
     /// The bytes for up to this many batches, with the copy of one total that is being saved.
@@ -107,7 +111,7 @@ impl<'a> Measure<'a> {
         let outputs = Program::dynamic(move |g, inputs| {
             let (&forced, batch) = inputs.split_last().expect("there is a flag");
             let Results { mut rows, sums, finite } = Results::new(g, objective, request, batch);
-            let additions = totals.variables.iter().zip(sums).map(|(&(_, total), sum)| {
+            let additions = totals.variables.iter().zip(sums).map(|(total, sum)| {
                 total.assign_add((finite | forced).select(sum, 0.0).cast(totals.dtype))
             });
             rows.push(finite.after(additions));
@@ -134,21 +138,21 @@ impl<'a> Measure<'a> {
         }
         // This is rare, so the usual run is spared the cost of finding and masking single examples.
         let finite = self.diagnosis.run(store, &batch)?[0].to_vec::<bool>();
-        let those = |wanted: bool| -> Vec<_> {
-            indices
-                .iter()
-                .zip(&finite)
-                .filter(|pair| *pair.1 == wanted)
-                .map(|pair| *pair.0)
-                .collect()
-        };
-        let mut rest = if self.has_totals { those(true) } else { Vec::new() };
+        let mut rest = Vec::new();
+        let mut left_out = Vec::new();
+        for (&example, is_finite) in indices.iter().zip(finite) {
+            if !is_finite {
+                left_out.push(example);
+            } else if self.has_totals {
+                rest.push(example);
+            }
+        }
         // In powers of two, so that few shapes are compiled.
         while let Some(bits) = rest.len().checked_ilog2() {
             let part = rest.split_off(rest.len() - (1 << bits));
             self.run_whole(store, &mut self.examples.batch(&part)?, true)?;
         }
-        Ok((rows, those(false)))
+        Ok((rows, left_out))
     }
 
     fn run_whole(
@@ -203,7 +207,8 @@ impl<'g> Results<'g> {
         // Norms go first, as a sum is cheaper for knowing which form they took.
         let has_norms = [Output::Grads, Output::Norms, Output::ParamNorms, Output::ClippedSum];
         let norms = asked(request, &has_norms).next().map(|_| vec![gradients.norms()]);
-        let (rows, sums) = (build(&ROWS), build(&TOTALS));
+        let rows = build(&ROWS);
+        let sums = build(&TOTALS);
         let witnesses = norms.unwrap_or_else(|| [rows.as_slice(), &sums].concat());
         let losses = gradients.losses().cast(DType::F32);
         // Zero times any finite number is zero. That takes fewer ops than a test of each one.

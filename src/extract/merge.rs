@@ -37,7 +37,7 @@ fn join(paths: &[&Path], pending: &Pending) -> Result<Summary> {
         }
     }
     let layout = Layout::new(contents.clone(), &first.settings.without(&SHARD_KEYS))?;
-    let mut writer = Writer::create(pending, layout)?;
+    let mut writer = Writer::new(pending, pending.create(layout.len())?, layout)?;
 
     let mut totals: Vec<Vec<f64>> = vec![Vec::new(); contents.len()];
     let mut non_finite = NonFinite::default();
@@ -104,7 +104,8 @@ fn without_tokens(mut contents: Contents) -> Contents {
 fn in_order(paths: &[impl AsRef<Path>]) -> Result<Vec<&Path>> {
     ensure!(!paths.is_empty(), InvalidArgument, "there are no shards to merge");
     let first = Gradients::open_header(paths[0].as_ref())?;
-    let (count, examples) = (shard_of(&first)?.count, examples(&first)?);
+    let count = shard_of(&first)?.count;
+    let examples = examples(&first)?;
     let settings = first.settings.without(&SHARD_KEYS);
     let expected = without_tokens(contents(&first, examples)?);
     let mut found = Vec::new();
@@ -147,7 +148,8 @@ fn contents(shard: &Gradients<'_>, examples: usize) -> Result<Contents> {
     names.sort_by_key(|name| (name == IDS, name.clone()));
     let whole = |name: String| {
         let mut ty = shard.arrays.ty(&name)?;
-        let (path, has_rows) = (shard.arrays.path().display(), Output::has_own_rows(&name));
+        let path = shard.arrays.path().display();
+        let has_rows = Output::has_own_rows(&name);
         // A later release's tensor could be of either kind, whatever its shape.
         if !has_rows && Output::total_named(&name).is_none() {
             return Err(error!(Format, "it is not known how to merge `{name}` in {path}")

@@ -79,8 +79,8 @@ impl Objective {
     }
 
     fn load(files: ModelFiles, job: &Job, store: &mut Store) -> Result<Self> {
-        let (paths, products) =
-            (files.paths(), (job.precision == Precision::BF16).then_some(DType::BF16));
+        let paths = files.paths();
+        let is_mixed = job.precision == Precision::BF16;
         let (model, loss) = match files {
             ModelFiles::Onnx(file) => {
                 let mut file = file.as_stored(job.as_stored);
@@ -88,8 +88,8 @@ impl Objective {
                 file.check_supported()?;
                 let chosen = onnx_parameters::choose(job, &mut file)?;
                 let mut model = onnx::Model::training(store, &file, &|name| chosen.contains(name))?;
-                if let Some(dtype) = products {
-                    model = model.with_products_in(dtype);
+                if is_mixed {
+                    model = model.with_products_in(DType::BF16);
                 }
                 let loss = criterion.loss();
                 (Model::Onnx(Box::new(criterion.adapt(model)), criterion), loss)
@@ -106,8 +106,10 @@ impl Objective {
                 }
                 let chosen = select(job, &checkpoint.parameter_names())?;
                 let is_chosen = |name: &str| chosen.contains(name);
-                let model = pretrained::Model::training(store, &checkpoint, &is_chosen)?;
-                let model = products.into_iter().fold(model, pretrained::Model::with_products_in);
+                let mut model = pretrained::Model::training(store, &checkpoint, &is_chosen)?;
+                if is_mixed {
+                    model = model.with_products_in(DType::BF16);
+                }
                 (Model::Pretrained(model, checkpoint), own)
             }
         };
@@ -175,9 +177,10 @@ impl Objective {
         let shapes: Vec<_> = numbers.input_types().into_iter().map(|ty| ty.shape).collect();
         model.check_independent(store, &shapes).map_err(Error::public)?;
 
-        let alone = |ty: TensorType| TensorType::new(ty.dtype, [&[1], &ty.shape[..]].concat());
-        let (inputs, mut output) =
-            (Vec::from_iter(numbers.input_types().into_iter().map(alone)), None);
+        let batch_of_one =
+            |ty: TensorType| TensorType::new(ty.dtype, [&[1], &ty.shape[..]].concat());
+        let inputs: Vec<_> = numbers.input_types().into_iter().map(batch_of_one).collect();
+        let mut output = None;
         let trace = Graph::trace(
             Arc::new(store.variables().clone()),
             Rates::CPU,

@@ -1,32 +1,34 @@
 //! An output that is being made: claimed by one job, and hidden until it is whole.
 
 use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
+use std::io;
+use std::iter;
 use std::path::{Path, PathBuf};
 
 use glob::{MatchOptions, Pattern};
 
 use super::OutputKind;
+use super::partial::PartialFolder;
 use super::watch::Watch;
 use crate::array::replacement;
 use crate::data::Source;
 use crate::error::{Bytes, Error, Result, ensure, error};
 
-pub(crate) const LOCK: &str = "lock";
 const RESULT: &str = "result";
 const PROGRESS: &str = "progress";
 /// Begins the names of the files that a job works with.
 const WORKING: &str = "working-";
 
+pub(super) const START_AGAIN: &str = "run without --resume to start again";
+
 const STREAMS: [&str; 5] = ["-", "/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self/fd"];
 
-/// The folder `OUTPUT.partial`, locked. Dropping it removes it, unless it holds progress to resume from.
+/// Dropping it removes its folder, unless that holds progress to resume from.
 pub(crate) struct Pending {
     /// As the user wrote it, for messages.
     name: PathBuf,
     destination: PathBuf,
-    folder: PathBuf,
-    lock: File,
+    folder: PartialFolder,
     /// The files that the result is made from, which must stay as they are until it is whole.
     inputs: Watch,
     /// Whether a job that did not finish had left the folder.
@@ -49,14 +51,12 @@ impl Pending {
             return Err(error!(Io, "cannot write {}: it is not a file", path.display())
                 .help("give -o the name of a file"));
         }
-        let (name, folder) = (path.to_owned(), folder_for(&destination));
-        let was_abandoned = folder.exists();
-        match lock(&folder, destination.exists()) {
-            Ok(lock) => Ok(Self {
-                name,
+        let was_abandoned = PartialFolder::path_for(&destination).exists();
+        match PartialFolder::lock(&destination) {
+            Ok(folder) => Ok(Self {
+                name: path.to_owned(),
                 destination,
                 folder,
-                lock,
                 inputs: Watch::default(),
                 was_abandoned,
             }),
@@ -70,7 +70,7 @@ impl Pending {
 
     /// Whether a job has recorded that it is on its way to writing `path`.
     pub fn has_progress(path: &Path) -> bool {
-        folder_for(&replacement::destination(path)).join(PROGRESS).exists()
+        PartialFolder::path_for(&replacement::destination(path)).join(PROGRESS).exists()
     }
 
     /// Refuses to replace one of the job's own inputs.
@@ -94,14 +94,7 @@ impl Pending {
 
     /// [Watches](Self::watch) every file of a dataset, and returns their paths.
     pub fn watch_data(&mut self, data: &Source) -> Result<Vec<PathBuf>> {
-        if would_join(&self.destination, &data.path) {
-            let (name, data) = (self.name.display(), data.path.display());
-            return Err(error!(
-                InvalidArgument,
-                "the output {name} is inside {data}, so would be taken for one of the inputs"
-            )
-            .help("give -o a name outside the data"));
-        }
+        refuse_output_in_data(&self.name, &self.destination, data)?;
         let paths = data.paths()?;
         self.watch(&paths)?;
         Ok(paths)
@@ -109,7 +102,7 @@ impl Pending {
 
     /// Whether this real path is the output's or a watched input's.
     pub fn uses(&self, path: &Path) -> bool {
-        path == self.destination || path.starts_with(&self.folder) || self.inputs.has(path)
+        path == self.destination || path.starts_with(self.folder.path()) || self.inputs.has(path)
     }
 
     /// Fails if a watched input has changed.
@@ -128,7 +121,7 @@ impl Pending {
 
     /// A file that is removed with the job's progress.
     pub fn working_file(&self, name: &str) -> PathBuf {
-        self.folder.join(format!("{WORKING}{name}"))
+        self.folder.join(&format!("{WORKING}{name}"))
     }
 
     /// Where a job records how far it has come.
@@ -144,7 +137,8 @@ impl Pending {
 
     /// The result that [`create`](Self::create) made, in this job or an earlier one, emptied.
     pub fn rewrite(&self) -> Result<File> {
-        let file = File::options().write(true).truncate(true).open(self.folder.join(RESULT));
+        let path = self.folder.join(RESULT);
+        let file = File::options().read(true).write(true).truncate(true).open(path);
         file.map_err(|cause| self.failed(&cause))
     }
 
@@ -154,17 +148,24 @@ impl Pending {
             tracing::warn!("starting {} again; --resume would carry on", self.name.display());
         }
         self.discard();
-        if let Some(free) = free_space(&self.folder).filter(|&free| free < len) {
-            let (name, len, free) =
-                (self.name.display(), Bytes(len as usize), Bytes(free as usize));
+        let draft = replacement::create_draft(&self.folder.join(RESULT), &self.destination);
+        draft.map_err(|cause| self.failed(&cause))?;
+        self.allocate(len)
+    }
+
+    /// As [`rewrite`](Self::rewrite), filled with `len` zeros.
+    pub fn allocate(&self, len: u64) -> Result<File> {
+        let file = self.rewrite()?;
+        if let Some(free) = free_space(self.folder.path()).filter(|&free| free < len) {
             return Err(error!(
                 Io,
-                "no space for {name}: it takes {len}, and its disk has {free} free"
+                "no space for {}: it takes {}, and its disk has {} free",
+                self.name.display(),
+                Bytes(len as usize),
+                Bytes(free as usize)
             )
             .help("free some space, or ask for less with --what, --params or --limit"));
         }
-        let file = replacement::create_draft(&self.folder.join(RESULT), &self.destination);
-        let file = file.map_err(|cause| self.failed(&cause))?;
         file.set_len(len).map_err(|cause| self.failed(&cause))?;
         Ok(file)
     }
@@ -189,7 +190,7 @@ impl Pending {
 
     /// Removes what there was to resume from. The progress goes first, as it vouches for the result.
     pub fn discard(&self) {
-        let files = fs::read_dir(&self.folder).into_iter().flatten().flatten();
+        let files = fs::read_dir(self.folder.path()).into_iter().flatten().flatten();
         let temporary = files.filter(|file| {
             let name = file.file_name();
             [".tmp", WORKING].iter().any(|start| name.to_string_lossy().starts_with(start))
@@ -203,7 +204,7 @@ impl Pending {
     /// The error for an unfinished result that cannot be carried on with.
     pub fn damaged_result(&self, cause: &str) -> Error {
         error!(Format, "{} is damaged: {cause}", self.folder.join(RESULT).display())
-            .help("run without --resume to start again")
+            .help(START_AGAIN)
     }
 
     pub fn failed(&self, cause: &io::Error) -> Error {
@@ -215,13 +216,25 @@ impl Drop for Pending {
     fn drop(&mut self) {
         if self.reopen().is_none() {
             self.discard();
-            // A job that opened the lock before it was removed must not take it for the current one.
-            if fs::remove_file(self.folder.join(LOCK)).is_ok() {
-                let _ = self.lock.write_all(b"removed");
-            }
-            let _ = fs::remove_dir(&self.folder);
+            self.folder.remove();
         }
     }
+}
+
+/// Refuses the output `name`, whose real path is `destination`, if it would become a part of the data.
+pub(crate) fn refuse_output_in_data(name: &Path, destination: &Path, data: &Source) -> Result<()> {
+    for path in iter::once(&data.path).chain(&data.labels) {
+        if would_join(destination, path) {
+            return Err(error!(
+                InvalidArgument,
+                "the output {} is inside {}, so would be taken for one of the inputs",
+                name.display(),
+                path.display()
+            )
+            .help("give -o a name outside the data"));
+        }
+    }
+    Ok(())
 }
 
 /// Whether a file at this real path would become a part of this folder or glob.
@@ -241,12 +254,6 @@ pub(crate) fn would_join(destination: &Path, data: &Path) -> bool {
     output.ancestors().any(|path| pattern.matches_path_with(path, options))
 }
 
-pub(crate) fn folder_for(destination: &Path) -> PathBuf {
-    let mut folder = destination.as_os_str().to_owned();
-    folder.push(".partial");
-    folder.into()
-}
-
 #[cfg(unix)]
 fn is_same_file(a: &fs::Metadata, b: &fs::Metadata) -> bool {
     use std::os::unix::fs::MetadataExt;
@@ -256,43 +263,6 @@ fn is_same_file(a: &fs::Metadata, b: &fs::Metadata) -> bool {
 #[cfg(not(unix))]
 fn is_same_file(a: &fs::Metadata, b: &fs::Metadata) -> bool {
     a.created().ok() == b.created().ok()
-}
-
-/// A folder `is_private` if its output replaces a file, which others may not be allowed to read.
-pub(crate) fn lock(folder: &Path, is_private: bool) -> Result<File, TryLockError> {
-    let mut cause = io::Error::other("its lock file is not one of ours");
-    let mut builder = fs::DirBuilder::new();
-    if is_private {
-        #[cfg(unix)]
-        std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-    }
-    // Another try is needed only if a job ends at this very moment.
-    for _ in 0..8 {
-        match builder.create(folder) {
-            Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => {
-                return Err(TryLockError::Error(cause));
-            }
-            _ => {}
-        }
-        match File::options().create(true).append(true).open(folder.join(LOCK)) {
-            Err(error) => cause = error,
-            Ok(file) => {
-                match file.try_lock() {
-                    Err(TryLockError::Error(cause)) => {
-                        tracing::warn!(
-                            "cannot lock {} against other jobs: {cause}",
-                            folder.display()
-                        );
-                    }
-                    outcome => outcome?,
-                }
-                if file.metadata().map_err(TryLockError::Error)?.len() == 0 {
-                    return Ok(file);
-                }
-            }
-        }
-    }
-    Err(TryLockError::Error(cause))
 }
 
 fn unwritable(path: &Path, cause: &io::Error) -> Error {

@@ -1,30 +1,16 @@
-//! The record of how far an extraction has come, from which it can be resumed.
-
-use std::path::Path;
+//! How far an extraction has come, as its entry in the journal notes it.
 
 use crc32fast::Hasher;
 
 use super::batches::Batches;
-use super::layout::{VERSION, VERSION_KEY};
-use super::measure::Totals;
 use super::non_finite::NonFinite;
 use super::settings::Settings;
-use super::{Job, checksums};
-use crate::array::{ArrayFile, write_arrays};
-use crate::error::{Error, Result, error};
-use crate::runtime::{Device, Store};
 
 const DONE: &str = "batches_done";
-const SIZES: &str = "batch_sizes";
 const ROWS_CHECKSUM: &str = "rows_crc32";
 
-pub(super) const START_AGAIN: &str = "run without --resume to start again";
-
+#[derive(Default)]
 pub(super) struct Progress {
-    /// Those of the result, and those that decide only its last bits.
-    settings: Settings,
-    /// As first chosen. Free memory could lead to others now, and so to other rounding.
-    pub batch_sizes: Vec<usize>,
     pub batches_done: usize,
     pub non_finite: NonFinite,
     /// Of the rows of the batches that are done.
@@ -32,71 +18,22 @@ pub(super) struct Progress {
 }
 
 impl Progress {
-    pub fn start(mut settings: Settings, job: &Job, device: Device) -> Self {
-        settings.set(VERSION_KEY, VERSION);
-        Self {
-            settings: settings.with_machine(job, device),
-            batch_sizes: Vec::new(),
-            batches_done: 0,
-            non_finite: NonFinite::default(),
-            rows_checksum: 0,
-        }
+    pub fn notes(&self) -> Settings {
+        let mut notes = Settings::default();
+        notes.set(DONE, self.batches_done);
+        notes.set(ROWS_CHECKSUM, self.rows_checksum);
+        self.non_finite.record(&mut notes);
+        notes
     }
 
-    /// Moves on to where the record at `path` says, unless that is damaged or was for other settings.
-    pub fn resume<'a>(&mut self, path: &'a Path, output: &Path) -> Result<ArrayFile<'a>> {
-        let output = output.display();
-        let record = ArrayFile::open(path).map_err(|_| damaged(path))?;
-        if record.metadata(VERSION_KEY).is_none() {
-            return Err(error!(Format, "cannot resume {output}: an earlier release began it")
-                .help(format_args!("finish it with that release, or {START_AGAIN}")));
-        }
-        checksums::verify(&record).map_err(|error| error.help(START_AGAIN))?;
-
-        let mut earlier = checksums::other_metadata(&record);
-        self.non_finite = NonFinite::take(&mut earlier);
-        self.settings.expect_same(&earlier.without(&[DONE, SIZES, ROWS_CHECKSUM]), || {
-            error!(InvalidArgument, "cannot resume {output}: it was begun differently")
-                .help(format_args!("repeat the first command, or {START_AGAIN}"))
-        })?;
-        self.batches_done = earlier.json(DONE).ok_or_else(|| damaged(path))?;
-        self.batch_sizes = earlier.json(SIZES).ok_or_else(|| damaged(path))?;
-        self.rows_checksum = earlier.json(ROWS_CHECKSUM).ok_or_else(|| damaged(path))?;
-        if self.batch_sizes.contains(&0) {
-            return Err(damaged(path));
-        }
-        Ok(record)
+    /// `None` if the notes are damaged.
+    pub fn read(mut notes: Settings) -> Option<Self> {
+        Some(Self {
+            batches_done: notes.json(DONE)?,
+            rows_checksum: notes.json(ROWS_CHECKSUM)?,
+            non_finite: NonFinite::take(&mut notes),
+        })
     }
-
-    /// Replaces the record at `path` in one step.
-    pub fn save(&self, path: &Path, store: &Store, totals: &Totals) -> Result<()> {
-        let mut settings = self.settings.clone();
-        settings.set(DONE, self.batches_done);
-        settings.set(SIZES, serde_json::json!(self.batch_sizes));
-        settings.set(ROWS_CHECKSUM, self.rows_checksum);
-        self.non_finite.record(&mut settings);
-        let mut entries = Vec::new();
-        for (name, total) in &totals.variables {
-            checksums::record(&mut settings, name, crc32fast::hash(store.get(*total)?.bytes()));
-            entries.push((name.as_str(), store.ty(*total)?, *total));
-        }
-        write_arrays(path, entries.into_iter(), &settings.pairs(), |total| store.get(total))
-    }
-}
-
-pub(super) fn restore(totals: &Totals, store: &mut Store, record: &ArrayFile<'_>) -> Result<()> {
-    for (name, total) in &totals.variables {
-        if !record.has(name) {
-            return Err(damaged(record.path()));
-        }
-        store.set(*total, &record.read(name)?)?;
-    }
-    Ok(())
-}
-
-pub(super) fn damaged(record: &Path) -> Error {
-    error!(Format, "{}, the record of how far the job has come, is damaged", record.display())
-        .help(START_AGAIN)
 }
 
 /// A checksum of rows in the order that they are computed, by which a record vouches for them.

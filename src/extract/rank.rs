@@ -22,7 +22,8 @@ impl Rank {
 
     fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Self> {
         let number = |name: &str| launcher::number(&variable, name);
-        let (launcher, array) = (Place::find(&variable)?, number("SLURM_ARRAY_TASK_ID")?);
+        let launcher = Place::find(&variable)?;
+        let array = number("SLURM_ARRAY_TASK_ID")?;
         if launcher.is_none() && array.is_none() {
             return Err(error!(InvalidArgument, "no rank from Slurm, torchrun or MPI was found")
                 .help("start pergrad with srun, torchrun or mpirun, or pass --shard I/N"));

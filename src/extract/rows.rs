@@ -90,7 +90,8 @@ impl Rows {
     }
 
     fn failed(&self, cause: &io::Error) -> Error {
-        let (path, bytes) = (self.path.display(), self.width * size_of::<f32>());
+        let path = self.path.display();
+        let bytes = self.width * size_of::<f32>();
         error!(Io, "cannot use {path}, which takes {bytes} bytes for each example: {cause}")
     }
 }

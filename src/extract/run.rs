@@ -1,5 +1,6 @@
 //! An extraction from start to end.
 
+use std::fs::File;
 use std::ops::Range;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -8,22 +9,24 @@ use super::batches::Batches;
 use super::budget::{Budget, rows_in_transit, warn_if_loading_exceeded_memory};
 use super::file::Gradients;
 use super::gram::{Blocks, mirror};
+use super::journal::{Journal, damaged};
 use super::layout::{Contents, Layout};
 use super::measure::{Measure, Totals, contents, footprint};
 use super::non_finite::NonFinite;
 use super::objective::Objective;
-use super::overlap;
 use super::pending::Pending;
-use super::progress::{Progress, RowsChecksum, damaged, restore};
+use super::progress::{Progress, RowsChecksum};
 use super::settings::Settings;
-use super::sweep::Loaded;
 use super::watch::changed;
 use super::writer::Writer;
 use super::{Job, Output, OutputKind, Request, annotations};
 use crate::array::Array;
 use crate::data::Examples;
 use crate::error::{Bytes, Error, ErrorKind, Result, error};
-use crate::runtime::Store;
+use crate::runtime::{Store, overlap};
+
+/// The name of an extraction's one pass in its journal.
+const ENTRY: &str = "extraction";
 
 const FIRST_SAVE: Duration = Duration::from_millis(100);
 /// Progress is saved after this long, or else so seldom that saving takes a hundredth of the time.
@@ -96,10 +99,20 @@ impl Job {
                 outcome => return outcome,
             }
         }
-        let range = request.shard.map_or(0..examples.len(), |shard| shard.range(examples.len()));
-        let (objective, examples, pending) = (&objective, &examples, &pending);
-        Extraction { job: self, request, objective, examples, range, pending }
-            .run(&mut store, settings)
+        if let Ok(earlier) = Gradients::open_header(pending.name()) {
+            settings.spare_other_shard(&earlier.settings, pending.name())?;
+        }
+        let journal_settings = settings.clone().with_machine(self, store.device());
+        let extraction = Extraction {
+            job: self,
+            request,
+            objective: &objective,
+            examples: &examples,
+            range: request.shard.map_or(0..examples.len(), |shard| shard.range(examples.len())),
+            pending: &pending,
+            journal: Journal::open(&pending, journal_settings, request.resume)?,
+        };
+        extraction.run(&mut store, &settings)
     }
 }
 
@@ -120,44 +133,46 @@ struct Extraction<'a> {
     /// The examples of this shard.
     range: Range<usize>,
     pending: &'a Pending,
+    journal: Journal<'a>,
 }
 
 impl Extraction<'_> {
-    fn run(&self, store: &mut Store, settings: Settings) -> Result<Summary> {
+    fn run(&self, store: &mut Store, settings: &Settings) -> Result<Summary> {
         let Self { job, request, objective, pending, .. } = *self;
         let contents = contents(request, objective, store, self.range.len())?;
         let annotations = annotations::contents(self.examples, self.range.len())?;
-        let layout = Layout::new([contents.clone(), annotations].concat(), &settings)?;
+        let layout = Layout::new([contents.clone(), annotations].concat(), settings)?;
         tracing::info!("{} will take {}", pending.name().display(), Bytes(layout.len() as usize));
-        let mut progress = Progress::start(settings, job, store.device());
         let beside = Totals::needs(&contents, self.range.len()) + rows_in_transit(job, &contents);
         Budget::new(job, store).impose(store, beside);
 
-        let (batches, totals, mut writer);
-        if let Some(unfinished) = pending.reopen().filter(|_| request.resume) {
-            let path = pending.progress_path();
-            let record = progress.resume(&path, pending.name())?;
-            let mut sizes = progress.batch_sizes.iter().copied();
-            let size = |_: &_| sizes.next().ok_or_else(|| damaged(&path));
-            batches = Batches::new(self.examples, self.range.clone(), size)?;
-            totals = Totals::new(store, &contents, batches.len())?;
-            restore(&totals, store, &record)?;
-            writer = Writer::resume(pending, unfinished, layout)?;
-            let row_tensors = contents.len() - totals.variables.len();
-            self.verify_rows(&batches, &progress, row_tensors, &mut writer)?;
-        } else {
-            batches = self.fit_batches(store, &contents)?;
-            progress.batch_sizes.clone_from(&batches.sizes);
-            totals = Totals::new(store, &contents, batches.len())?;
-            writer = Writer::create(pending, layout)?;
-        }
+        let fit = || self.fit_batches(store, &contents);
+        let batches = self.journal.batches(ENTRY, self.examples, self.range.clone(), fit)?;
         let _span = tracing::info_span!("batches", sizes = ?batches.sizes).entered();
+        let totals = Totals::new(store, &contents, batches.len())?;
+        let (mut progress, file) = self.restore(store, &totals, layout.len())?;
+        let mut writer = Writer::new(pending, file, layout)?;
+        let row_tensors = contents.len() - totals.variables.len();
+        self.verify_rows(&batches, &progress, row_tensors, &mut writer)?;
 
         let resumed = batches.before(progress.batches_done).len();
         self.fill(store, &batches, &totals, &mut progress, &mut writer)
             .and_then(|()| self.finish(store, &batches, &totals, &progress, writer))
             .map_err(|error| self.give_up(error))?;
         Ok(Summary::new(self.range.len(), resumed, progress.non_finite))
+    }
+
+    /// Sets the totals as an earlier job left them. Returns its progress and its unfinished result, or
+    /// else no progress and `len` zeros.
+    fn restore(&self, store: &mut Store, totals: &Totals, len: u64) -> Result<(Progress, File)> {
+        let Some(notes) = self.journal.restore(ENTRY, store, &totals.variables)? else {
+            return Ok((Progress::default(), self.pending.allocate(len)?));
+        };
+        let progress = Progress::read(notes).ok_or_else(|| damaged(&self.journal.path(ENTRY)))?;
+        let Some(file) = self.pending.reopen() else {
+            return Err(self.pending.damaged_result("it cannot be opened"));
+        };
+        Ok((progress, file))
     }
 
     /// Fails unless the rows that `progress` counts as done, in the first `tensors`, are still as written.
@@ -170,7 +185,7 @@ impl Extraction<'_> {
     ) -> Result<()> {
         let mut checksum = RowsChecksum::new(0, batches, writer.find(Output::Gram.tensor_name()));
         for batch in 0..progress.batches_done.min(batches.len()) {
-            let rows = self.rows_of(batches.get(batch));
+            let rows = rows_of(batches.get(batch), &self.range);
             for tensor in 0..tensors {
                 checksum.add(batch, tensor, &writer.read_rows(tensor, &rows)?);
             }
@@ -179,11 +194,6 @@ impl Extraction<'_> {
             return Err(self.pending.damaged_result("its rows do not match their checksum"));
         }
         Ok(())
-    }
-
-    /// Where these examples lie in this shard's file.
-    fn rows_of(&self, examples: &[usize]) -> Vec<usize> {
-        examples.iter().map(|example| example - self.range.start).collect()
     }
 
     fn give_up(&self, error: Error) -> Error {
@@ -198,16 +208,15 @@ impl Extraction<'_> {
         }
     }
 
-    fn fit_batches(&self, store: &mut Store, contents: &Contents) -> Result<Batches> {
+    fn fit_batches(&self, store: &Store, contents: &Contents) -> Result<Batches> {
         let Self { job, request, objective, examples, .. } = *self;
-        let reserved = Totals::needs(contents, self.range.len());
-        let loaded = Loaded { job, objective, store, reserved };
+        let budget = Budget::new(job, store).reserving(Totals::needs(contents, self.range.len()));
         let mut blocks = Blocks::new(objective);
-        loaded.batches(examples, self.range.clone(), |batch, fit| {
-            let mut needs = footprint(objective, request, loaded.store, batch, fit)?;
+        Batches::fitted(&budget, examples, self.range.clone(), |batch, fit| {
+            let mut needs = footprint(objective, request, store, batch, fit)?;
             let size = batch[0].shape()[0];
             if request.has(Output::Gram) && size < examples.len() {
-                needs.peak = needs.peak.max(blocks.footprint(loaded.store, batch, fit)?.peak);
+                needs.peak = needs.peak.max(blocks.footprint(store, batch, fit)?.peak);
                 // The whole rows of this batch, and those of the last.
                 needs.transfers += 2 * size * examples.len() * size_of::<f32>();
             }
@@ -224,14 +233,14 @@ impl Extraction<'_> {
         progress: &mut Progress,
         writer: &mut Writer<'_>,
     ) -> Result<()> {
-        let Self { job, request, objective, examples, .. } = *self;
+        let Self { job, request, objective, examples, ref range, .. } = *self;
         let mut measure = Measure::new(objective, examples, request, totals);
         let gram = writer.find(Output::Gram.tensor_name());
         let mut blocks = gram.map(|tensor| (tensor, Blocks::new(objective)));
         let mut checksum = RowsChecksum::new(progress.rows_checksum, batches, gram);
         let device = store.device();
         let mut interval = FIRST_SAVE;
-        let report = |done| job.report_progress(batches.before(done).len(), self.range.len());
+        let report = |done| job.report_progress(batches.before(done).len(), range.len());
         report(progress.batches_done);
         loop {
             let deadline = Instant::now() + interval;
@@ -256,7 +265,7 @@ impl Extraction<'_> {
                 Ok((batch, rows))
             };
             overlap(device, read, compute, |(batch, tensors): (usize, Vec<Array>)| {
-                let rows = self.rows_of(batches.get(batch));
+                let rows = rows_of(batches.get(batch), range);
                 for (tensor, values) in tensors.iter().enumerate() {
                     writer.write_rows(tensor, &rows, values)?;
                     checksum.add(batch, tensor, values.as_slice()?);
@@ -268,10 +277,8 @@ impl Extraction<'_> {
             }
             let start = Instant::now();
             writer.sync()?;
-            // So that no record vouches for rows of other data.
-            self.pending.check_inputs()?;
             progress.rows_checksum = checksum.value();
-            progress.save(&self.pending.progress_path(), store, totals)?;
+            self.journal.save(ENTRY, progress.notes(), store, &totals.variables)?;
             interval = SAVE_INTERVAL.max(start.elapsed() * WORK_FOR_EACH_SAVE);
         }
     }
@@ -285,14 +292,16 @@ impl Extraction<'_> {
         mut writer: Writer<'_>,
     ) -> Result<()> {
         let counted = self.range.len().saturating_sub(progress.non_finite.count);
-        for (name, total) in &totals.variables {
+        for (name, &variable) in totals.names.iter().zip(&totals.variables) {
             let is_mean = Output::total_named(name) == Some(Output::SecondMoment);
             let divisor = if is_mean { counted.max(1) as f32 } else { 1.0 };
-            let (total, at) = (store.get(*total)?, writer.find(name).expect("it is in the file"));
-            match total.as_slice::<f64>() {
-                Ok(sums) => writer.write_each(at, sums.iter().map(|&sum| sum as f32 / divisor))?,
-                _ => writer
-                    .write_each(at, total.as_slice()?.iter().map(|sum: &f32| sum / divisor))?,
+            let tensor = writer.find(name).expect("it is in the file");
+            let total = store.get(variable)?;
+            if let Ok(sums) = total.as_slice::<f64>() {
+                writer.write_each(tensor, sums.iter().map(|&sum| sum as f32 / divisor))?;
+            } else {
+                let sums = total.as_slice::<f32>()?;
+                writer.write_each(tensor, sums.iter().map(|sum| sum / divisor))?;
             }
         }
         if let Some(gram) = writer.find(Output::Gram.tensor_name()) {
@@ -301,6 +310,11 @@ impl Extraction<'_> {
         annotations::write(&mut writer, self.examples, self.range.clone())?;
         writer.finish(&progress.non_finite)
     }
+}
+
+/// Where these examples lie in the file of a `shard`.
+fn rows_of(examples: &[usize], shard: &Range<usize>) -> Vec<usize> {
+    examples.iter().map(|example| example - shard.start).collect()
 }
 
 fn warn_of_non_finite(examples: &[usize]) {

@@ -29,7 +29,9 @@ pub(super) fn select(job: &Job, names: &[&str]) -> Result<HashSet<String>> {
                     names,
                 ));
             }
-            found.into_iter().for_each(|position| chosen[position] = choice);
+            for position in found {
+                chosen[position] = choice;
+            }
         }
     }
     if !chosen.contains(&true) {

@@ -1,17 +1,13 @@
 //! The settings that decide a result, as its file records them.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::Read;
-use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
-use xxhash_rust::xxh3::Xxh3;
 
 use super::Job;
+use super::fingerprint::{data_fingerprint, fingerprint};
 use super::model_files::Fingerprinted;
 use super::objective::Objective;
-use crate::array::unreadable;
 use crate::data::{Examples, Schema, Source};
 use crate::error::{Error, Result};
 use crate::runtime::{Device, Store};
@@ -55,14 +51,15 @@ impl Settings {
         Ok(settings)
     }
 
-    /// The rest.
+    /// What else decides it, and shows once the model is loaded.
     pub fn of_objective(job: &Job, objective: &Objective, store: &Store) -> Result<Self> {
         let mut settings = Self::default();
         let names = objective.parameters.iter().map(|&parameter| store.name(parameter));
         settings.set("parameters", serde_json::json!(names.collect::<Result<Vec<_>>>()?));
         settings.set("loss", objective.loss);
-        settings
-            .set_if(MODEL_CLASSES, objective.class_names().map(|names| serde_json::json!(names)));
+        if let Some(names) = objective.class_names() {
+            settings.set(MODEL_CLASSES, serde_json::json!(names));
+        }
         settings.set("precision", job.precision);
         settings.set_if("normalize", job.data.normalize.as_ref());
         settings.set_if("max_length", job.max_length);
@@ -164,34 +161,46 @@ impl Settings {
 
     /// Fails with `error` and a line for each setting in which `other` is not as these are.
     pub fn expect_same(&self, other: &Self, error: impl FnOnce() -> Error) -> Result<()> {
-        let extra = other.0.keys().filter(|key| !self.0.contains_key(*key));
-        let differences: Vec<_> = (self.0.keys().chain(extra))
-            .filter(|key| self.effective(key) != other.effective(key))
-            .filter(|&key| key != PREPARATION || self.get(key).and(other.get(key)).is_some())
-            .map(|key| match key.as_str() {
-                PREPARATION => "the model's chat template or preprocessing differs".to_owned(),
-                "model_fingerprint" => "the model's files differ".to_owned(),
-                "data_fingerprint" => "the data's files differ".to_owned(),
-                "query_fingerprint" => "the queries differ".to_owned(),
-                "factors_fingerprint" => "the saved factors differ".to_owned(),
-                "eval_fingerprint" => "the evaluation data differs".to_owned(),
-                "images_fingerprint" => "the images differ".to_owned(),
-                "chat_fingerprint" => {
-                    "the chats' tokens differ: if their template prints the date, set \
-                     SOURCE_DATE_EPOCH to a time on the earlier day"
-                        .to_owned()
-                }
-                "parameters" => "the chosen parameters differ".to_owned(),
-                key => {
-                    let [own, other] = [self, other].map(|side| side.get(key).unwrap_or("not set"));
-                    format!("`{key}` is {other} there, and {own} here")
-                }
-            })
-            .collect();
-        match differences.is_empty() {
-            true => Ok(()),
-            false => Err(differences.into_iter().fold(error(), Error::detail)),
+        let only_there = other.0.keys().filter(|key| !self.0.contains_key(*key));
+        let keys = self.0.keys().chain(only_there);
+        let differing: Vec<_> = keys.filter(|key| self.differs(other, key)).collect();
+        if differing.is_empty() {
+            return Ok(());
         }
+        let mut error = error();
+        for key in differing {
+            error = error.detail(self.difference(other, key));
+        }
+        Err(error)
+    }
+
+    fn differs(&self, other: &Self, key: &str) -> bool {
+        if key == PREPARATION && (self.get(key).is_none() || other.get(key).is_none()) {
+            return false;
+        }
+        self.effective(key) != other.effective(key)
+    }
+
+    fn difference(&self, other: &Self, key: &str) -> String {
+        let phrase = match key {
+            PREPARATION => "the model's chat template or preprocessing differs",
+            "model_fingerprint" => "the model's files differ",
+            "data_fingerprint" => "the data's files differ",
+            "query_fingerprint" => "the queries differ",
+            "factors_fingerprint" => "the saved factors differ",
+            "eval_fingerprint" => "the evaluation data differs",
+            "images_fingerprint" => "the images differ",
+            "chat_fingerprint" => {
+                "the chats' tokens differ: if their template prints the date, set \
+                 SOURCE_DATE_EPOCH to a time on the earlier day"
+            }
+            "parameters" => "the chosen parameters differ",
+            _ => {
+                let [own, other] = [self, other].map(|side| side.get(key).unwrap_or("not set"));
+                return format!("`{key}` is {other} there, and {own} here");
+            }
+        };
+        phrase.to_owned()
     }
 }
 
@@ -214,45 +223,4 @@ impl Job {
         }
         Ok(job)
     }
-}
-
-/// A hash of the files' contents. It notices accidents, not forgeries.
-pub(crate) fn fingerprint(paths: &[PathBuf]) -> Result<String> {
-    let mut hash = Xxh3::new();
-    for path in paths {
-        add_contents(&mut hash, path)?;
-    }
-    Ok(format!("{:032x}", hash.digest128()))
-}
-
-/// As [`fingerprint`], with the names of a folder's or a glob's files, which may be labels and ids.
-pub(crate) fn data_fingerprint(data: &Source) -> Result<String> {
-    let paths = data.paths()?;
-    if data.path.is_file() {
-        return fingerprint(&paths);
-    }
-    // The folder itself, or that in which the glob begins.
-    let base = data.path.ancestors().find(|folder| folder.is_dir()).unwrap_or(Path::new(""));
-    let mut hash = Xxh3::new();
-    for path in &paths {
-        add_contents(&mut hash, path)?;
-        if Some(path) != data.labels.as_ref() {
-            hash.update(path.strip_prefix(base).unwrap_or(path).as_os_str().as_encoded_bytes());
-            hash.update(&[0]);
-        }
-    }
-    Ok(format!("{:032x}", hash.digest128()))
-}
-
-fn add_contents(hash: &mut Xxh3, path: &Path) -> Result<()> {
-    let failed = |cause| unreadable(path, cause);
-    let mut file = File::open(path).map_err(failed)?;
-    let mut buffer = [0; 1 << 16];
-    let mut len = 0u64;
-    while let count @ 1.. = file.read(&mut buffer).map_err(failed)? {
-        hash.update(&buffer[..count]);
-        len += count as u64;
-    }
-    hash.update(&len.to_le_bytes());
-    Ok(())
 }

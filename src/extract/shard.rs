@@ -66,7 +66,8 @@ impl Shard {
         if found.len() < count {
             let is_missing = |index: &usize| found.binary_search_by_key(index, |it| it.0).is_err();
             let missing = (0..count).filter(is_missing).take(8).map(|it| format!("{it}/{count}"));
-            let (missing, absent) = (missing.collect::<Vec<_>>().join(", "), count - found.len());
+            let missing = missing.collect::<Vec<_>>().join(", ");
+            let absent = count - found.len();
             return Err(error!(InvalidArgument, "{absent} of {count} shards missing: {missing}")
                 .help("run each with --shard I/N, and name them all"));
         }

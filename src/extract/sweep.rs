@@ -4,11 +4,10 @@ use std::time::Instant;
 
 use super::Job;
 use super::batches::Batches;
-use super::budget::{Budget, resized, warn_if_loading_exceeded_memory};
+use super::budget::{Budget, warn_if_loading_exceeded_memory};
 use super::journal::Journal;
 use super::objective::Objective;
-use super::overlap;
-use super::progress::START_AGAIN;
+use super::pending::START_AGAIN;
 use super::rows::Rows;
 use super::settings::Settings;
 use crate::array::{Array, DType};
@@ -16,7 +15,7 @@ use crate::data::Examples;
 use crate::error::{Result, error};
 use crate::graph::{Graph, Tensor, Variable};
 use crate::per_example::PerExample;
-use crate::runtime::{Fit, Footprint, Program, Store};
+use crate::runtime::{Program, Store, overlap};
 
 /// A job whose model is loaded.
 pub(crate) struct Loaded<'a> {
@@ -39,7 +38,7 @@ pub(crate) struct Pass<'a> {
 
 /// How far a pass has come.
 #[derive(Default)]
-struct Mark {
+struct PassProgress {
     batches: usize,
     width: usize,
     checksum: u64,
@@ -53,17 +52,6 @@ impl<'a> Loaded<'a> {
         Self { job, objective, store, reserved: 0 }
     }
 
-    /// Batches of these examples, of sizes whose `footprint` fits in memory.
-    pub fn batches(
-        &self,
-        examples: &Examples,
-        indices: impl IntoIterator<Item = usize>,
-        footprint: impl FnMut(&[Array], Fit) -> Result<Footprint>,
-    ) -> Result<Batches> {
-        let budget = Budget::new(self.job, self.store).reserving(self.reserved);
-        fitted(&budget, examples, indices, footprint)
-    }
-
     /// The batches in which `program` takes a pass, as they were when the job began.
     pub fn batches_of(
         &self,
@@ -72,15 +60,12 @@ impl<'a> Loaded<'a> {
         program: &mut Program<'_, Vec<Array>>,
     ) -> Result<Batches> {
         let Pass { name, examples, indices, .. } = *pass;
-        let sizes: Vec<usize> = journal.choice(name, || {
+        journal.batches(name, examples, indices.iter().copied(), || {
             let budget = Budget::new(self.job, self.store).reserving(self.reserved);
             let budget = budget.in_proportion_to(self.store);
             let footprint = |batch: &[Array], fit| program.footprint(self.store, batch, fit);
-            Ok(fitted(&budget, examples, indices.iter().copied(), footprint)?.sizes)
-        })?;
-        let mut sizes = sizes.into_iter();
-        let size = |_: &_| sizes.next().filter(|&size| size > 0).ok_or_else(|| pass.damaged());
-        Batches::new(examples, indices.iter().copied(), size)
+            Batches::fitted(&budget, examples, indices.iter().copied(), footprint)
+        })
     }
 
     /// The `rows` that come from each example's gradient, or NaN where its loss is not finite.
@@ -113,22 +98,23 @@ impl<'a> Loaded<'a> {
         let mut program = Program::dynamic(|g, batch| vec![body(g, batch).cast(DType::F32)]);
         let batches = self.batches_of(journal, pass, &mut program)?;
 
-        let mut mark = match journal.restore(name, self.store, sums)? {
-            Some(notes) => Mark::read(&notes).ok_or_else(|| pass.damaged())?,
-            None => Mark::default(),
+        let mut progress = match journal.restore(name, self.store, sums)? {
+            Some(notes) => PassProgress::read(&notes).ok_or_else(|| pass.damaged())?,
+            None => PassProgress::default(),
         };
         let file = journal.file(&format!("{name}.rows"))?;
-        let mut rows = Rows::new(file, 0, indices.len(), mark.width);
-        if rows.checksum(&pass.positions(batches.before(mark.batches))).ok() != Some(mark.checksum)
-        {
+        let mut rows = Rows::new(file, 0, indices.len(), progress.width);
+        let written = pass.positions(batches.before(progress.batches));
+        if rows.checksum(&written).ok() != Some(progress.checksum) {
             return Err(pass.damaged());
         }
 
         let device = self.store.device();
         let report = |done| job.report_progress(batches.before(done).len(), indices.len());
-        report(mark.batches);
-        while mark.batches < batches.len() {
-            let (first, next_save) = (mark.batches, journal.next_save(self.store, sums)?);
+        report(progress.batches);
+        while progress.batches < batches.len() {
+            let first = progress.batches;
+            let next_save = journal.next_save(self.store, sums)?;
             let due = (first..batches.len())
                 .take_while(|&batch| batch == first || Instant::now() < next_save);
             let read = due.map(|batch| Ok((batch, examples.batch(batches.get(batch))?)));
@@ -141,30 +127,18 @@ impl<'a> Loaded<'a> {
                 Ok((batch, values))
             };
             overlap(device, read, compute, |(batch, values)| {
-                mark.checksum ^= rows.write(&pass.positions(batches.get(batch)), &values)?;
-                mark.width = rows.width;
-                mark.batches += 1;
+                progress.checksum ^= rows.write(&pass.positions(batches.get(batch)), &values)?;
+                progress.width = rows.width;
+                progress.batches += 1;
                 Ok(())
             })?;
             if Instant::now() >= next_save {
                 rows.sync()?;
-                journal.save(name, mark.notes(), self.store, sums)?;
+                journal.save(name, progress.notes(), self.store, sums)?;
             }
         }
         Ok(rows)
     }
-}
-
-fn fitted(
-    budget: &Budget,
-    examples: &Examples,
-    indices: impl IntoIterator<Item = usize>,
-    mut footprint: impl FnMut(&[Array], Fit) -> Result<Footprint>,
-) -> Result<Batches> {
-    Batches::new(examples, indices, |group| {
-        let sample = examples.batch(&group[..1])?;
-        budget.batch_size(group.len(), |size, fit| footprint(&resized(&sample, size)?, fit))
-    })
 }
 
 impl Pass<'_> {
@@ -177,7 +151,7 @@ impl Pass<'_> {
     }
 }
 
-impl Mark {
+impl PassProgress {
     fn notes(&self) -> Settings {
         let mut notes = Settings::default();
         notes.set("batches", self.batches);

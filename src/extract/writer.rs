@@ -5,7 +5,6 @@ use std::io::{self, Read, Seek, SeekFrom, Write};
 
 use crc32fast::Hasher;
 
-use super::file::Gradients;
 use super::layout::Layout;
 use super::non_finite::NonFinite;
 use super::pending::Pending;
@@ -42,25 +41,14 @@ impl Prefix {
 }
 
 impl<'a> Writer<'a> {
-    pub fn create(pending: &'a Pending, layout: Layout) -> Result<Self> {
-        if let Ok(earlier) = Gradients::open_header(pending.name()) {
-            layout.settings.spare_other_shard(&earlier.settings, pending.name())?;
-        }
-        Ok(Self::new(pending, pending.create(layout.len())?, layout))
-    }
-
-    /// Carries on in the unfinished `file` of an earlier job.
-    pub fn resume(pending: &'a Pending, file: File, layout: Layout) -> Result<Self> {
+    /// `file` is the unfinished result of this job or an earlier one.
+    pub fn new(pending: &'a Pending, file: File, layout: Layout) -> Result<Self> {
         let len = file.metadata().map_err(|cause| pending.failed(&cause))?.len();
         if len != layout.len() {
             return Err(pending.damaged_result("its length is wrong"));
         }
-        Ok(Self::new(pending, file, layout))
-    }
-
-    fn new(pending: &'a Pending, file: File, layout: Layout) -> Self {
         let prefixes = vec![Prefix::default(); layout.tensors.len()];
-        Self { pending, file, layout, prefixes }
+        Ok(Self { pending, file, layout, prefixes })
     }
 
     /// The position of a tensor among the contents.

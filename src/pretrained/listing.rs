@@ -34,7 +34,7 @@ pub(crate) struct Listed {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Role {
     Parameter,
-    /// A base model's weight under an adapter.
+    /// A base model's weight under an adapter, or one that a job did not choose.
     Frozen,
     /// A copy of the weight of this name.
     Tied(String),

@@ -109,8 +109,15 @@ impl<'a> Loader<'a> {
         let Some(deviation) = self.lookup.new_head else { return self.linear(module, sizes, bias) };
         let [inputs, outputs] = sizes;
         let prefix = if self.lookup.adapter.is_some() { ADAPTER_PREFIX } else { "" };
-        let mut start =
-            |part, shape, init| self.start(format!("{prefix}{module}.{part}"), shape, init);
+        let mut start = |part, shape, init| {
+            let name = format!("{prefix}{module}.{part}");
+            if !self.is_chosen(&name) {
+                tracing::warn!(
+                    "`{name}` is new, so it is trained whatever --params and --exclude say"
+                );
+            }
+            self.start(name, shape, init, true)
+        };
         let weight = start("weight", vec![outputs, inputs], Init::Normal(deviation))?;
         let bias = bias.then(|| start("bias", vec![outputs], Init::Constant(0.0))).transpose()?;
         Ok(Projection::Plain(Linear::from_variables(weight, bias)))
@@ -314,10 +321,13 @@ impl<'a> Loader<'a> {
             } else {
                 [Init::Uniform((fan_in as f64).powf(-0.5)), Init::Constant(0.0)]
             };
-            let a =
-                self.start(format!("{ADAPTER_PREFIX}{module}.{}", names[0]), a_shape, a_init)?;
-            let b =
-                self.start(format!("{ADAPTER_PREFIX}{module}.{}", names[1]), b_shape, b_init)?;
+            let mut start = |factor, shape, init| {
+                let name = format!("{ADAPTER_PREFIX}{module}.{factor}");
+                let trainable = self.is_chosen(&name);
+                self.start(name, shape, init, trainable)
+            };
+            let a = start(names[0], a_shape, a_init)?;
+            let b = start(names[1], b_shape, b_init)?;
             self.started.push(module.to_owned());
             return Ok(Some(Correction { a, b, scale }));
         }
@@ -331,18 +341,38 @@ impl<'a> Loader<'a> {
         Ok(Some(Correction { a, b, scale }))
     }
 
-    /// A parameter of a new adapter or a new head.
-    fn start(&mut self, name: String, shape: Vec<usize>, init: Init) -> Result<Variable> {
+    /// A weight of a new adapter or a new head.
+    fn start(
+        &mut self,
+        name: String,
+        shape: Vec<usize>,
+        init: Init,
+        trainable: bool,
+    ) -> Result<Variable> {
         let variable = match &mut self.destination {
-            Destination::Store(store, _) => store.parameter(&name, &shape, init)?,
+            Destination::Store(store, _) => {
+                let variable = store.parameter(&name, &shape, init)?;
+                store.set_trainable(variable, trainable)?;
+                variable
+            }
             Destination::Nowhere(variables) => {
                 let ty = TensorType::new(DType::F32, &shape[..]).checked()?;
-                variables.push(VariableInfo { name: name.clone(), ty, trainable: true })
+                variables.push(VariableInfo { name: name.clone(), ty, trainable })
             }
         };
-        self.parameters.push(variable);
-        self.listing.used.push(Listed { name, shape, role: Role::Parameter });
+        if trainable {
+            self.parameters.push(variable);
+        }
+        let role = if trainable { Role::Parameter } else { Role::Frozen };
+        self.listing.used.push(Listed { name, shape, role });
         Ok(variable)
+    }
+
+    fn is_chosen(&self, name: &str) -> bool {
+        match &self.destination {
+            Destination::Store(_, is_chosen) => is_chosen(name),
+            Destination::Nowhere(_) => true,
+        }
     }
 
     /// The name of the variable for the tensor that was `wanted`. A bare model's names lack the
@@ -367,11 +397,9 @@ impl<'a> Loader<'a> {
             name.insert_str(0, ADAPTER_PREFIX);
             found.replaces = Some(stored.name);
         }
+        trainable &= self.is_chosen(&name);
         let variable = match &mut self.destination {
-            Destination::Store(store, is_chosen) => {
-                trainable &= is_chosen(&name);
-                store.imported(&name, stored.read()?, trainable)?
-            }
+            Destination::Store(store, _) => store.imported(&name, stored.read()?, trainable)?,
             Destination::Nowhere(variables) => {
                 variables.push(VariableInfo { name: name.clone(), ty: stored.ty()?, trainable })
             }
@@ -410,7 +438,9 @@ impl<'a> Loader<'a> {
 }
 
 fn check_floats(stored: Stored<'_>, shape: &[usize]) -> Result<()> {
-    let (name, ty, path) = (stored.name, stored.ty()?, stored.path().display());
+    let name = stored.name;
+    let ty = stored.ty()?;
+    let path = stored.path().display();
     ensure!(ty.dtype.is_float(), Format, "`{name}` in {path} is {ty}, and not floats");
     if ty.shape != shape {
         return Err(error!(Format, "`{name}` in {path} is {ty}")

@@ -4,7 +4,7 @@ use super::{Guarantee, Metrics};
 use crate::extract::Settings;
 use crate::html::axis::Axis;
 use crate::html::charts;
-use crate::html::frame::document;
+use crate::html::frame::{document, file_name};
 use crate::html::sorted::Sorted;
 use crate::html::text::{breakable, count, escape, number, short};
 
@@ -22,6 +22,11 @@ const CURVES: [(&str, &str, Measure); 5] = [
 ];
 
 pub(super) fn page(steps: &[Metrics], settings: &Settings, privacy: Option<Guarantee>) -> String {
+    // The page may be passed on, so it has no path of this machine.
+    let mut settings = settings.without(&["parameters"]);
+    for key in ["model", "data", "labels"] {
+        settings.set_if(key, settings.get(key).map(file_name));
+    }
     let named = |key| breakable(&escape(settings.get(key).unwrap_or_default()));
     let mut body = format!(
         r#"<header><h1>Training</h1><ul class="facts"><li>model <b>{}</b></li><li>data <b>{}</b></li></ul></header>"#,
@@ -43,7 +48,7 @@ pub(super) fn page(steps: &[Metrics], settings: &Settings, privacy: Option<Guara
         body += &format!("\n<section><h2>{title}</h2>{chart}</section>");
     }
     body += "\n<footer><details><summary>Settings</summary><dl>";
-    for (key, value) in settings.without(&["parameters"]).pairs() {
+    for (key, value) in settings.pairs() {
         body += &format!("<dt>{}</dt><dd>{}</dd>", escape(key), escape(value));
     }
     document("Training", &(body + "</dl></details></footer>"))

@@ -16,13 +16,19 @@ use crate::array::{Array, TensorType};
 use crate::backend::collective::launcher::Place;
 use crate::data::Examples;
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::extract::{Budget, Job, resized};
+use crate::extract::{Budget, Job, Wording, resized};
 use crate::graph::{Tensor, Variable};
 use crate::optim::{Optimizer, summed_as_built};
 use crate::runtime::{Program, Store};
 
 /// Room for a plan of each length of text, at each number of rows.
 pub(super) const PLANS: usize = 256;
+
+const OF_WHOLE_BATCHES: Wording = Wording {
+    batch: "batch",
+    for_one: "or train fewer parameters with --params",
+    for_several: "lower --batch-size: a BatchNorm takes a batch whole",
+};
 
 pub(super) struct Descent<'a> {
     inputs: &'a Inputs,
@@ -90,28 +96,18 @@ impl<'a> Descent<'a> {
         });
 
         let data = &inputs.examples;
-        let longest = (0..data.len()).max_by_key(|&example| data.padded_length(example));
-        let specimen = data.batch(&[longest.expect("a dataset has an example")])?;
-        let most = recipe.batch_size;
-        let mut job = job.clone();
-        if network.mixes_examples() {
-            if job.batch_size.is_some_and(|size| size < most) {
-                tracing::warn!("--micro-batch-size has no effect: a BatchNorm takes a batch whole");
-            }
-            job.batch_size = Some(most.div_ceil(store.place().size));
-        }
-        job.batch_size = job.batch_size.or(recorded);
-        let budget = Budget::new(&job, store);
+        let mut ranks = Ranks::new(store);
+        let budget = budget(job, store, &mut ranks, network, recipe, recorded)?;
         budget.impose(store, 0);
-        let own = budget.batch_size(most, |size, fit| {
+        let longest = (0..data.len()).max_by_key(|&example| data.padded_length(example));
+        let sample = data.batch(&[longest.expect("a dataset has an example")])?;
+        let own = budget.batch_size(recipe.batch_size, |size, fit| {
             let mut feeds = vec![false.into(), vec![0i64; size].into(), vec![1f32; size].into()];
-            feeds.extend(resized(&specimen, size)?);
+            feeds.extend(resized(&sample, size)?);
             exchange.footprint(store, &feeds, fit)
         })?;
-        let mut ranks = Ranks::new(store);
-        let size = ranks.all(store, own)?.into_iter().fold(own, usize::min);
-        let splitting = Splitting::new(network, data, size, most);
-        let totals = Totals::default();
+        let size = ranks.least(store, own)?;
+        let splitting = Splitting::new(network, data, size, recipe.batch_size);
         Ok(Self {
             inputs,
             network,
@@ -124,7 +120,7 @@ impl<'a> Descent<'a> {
             accumulate,
             exchange,
             update,
-            totals,
+            totals: Totals::default(),
         })
     }
 
@@ -226,10 +222,32 @@ impl<'a> Descent<'a> {
     }
 
     fn stop(&self, what: &str, done: usize, examples: &[usize]) -> Error {
-        let (step, examples) = (done + 1, listed(&self.inputs.examples, examples));
+        let step = done + 1;
+        let examples = listed(&self.inputs.examples, examples);
         error!(NotFinite, "at step {step}, the {what} is NaN or infinite for {examples}")
             .help("look for huge values in those examples, or lower --learning-rate")
     }
+}
+
+/// That of a rank's micro-batches, whose size is fixed if it was given or `recorded`, or by a BatchNorm.
+fn budget(
+    job: &Job,
+    store: &mut Store,
+    ranks: &mut Ranks,
+    network: &Network,
+    recipe: &Recipe,
+    recorded: Option<usize>,
+) -> Result<Budget> {
+    let mut job = job.clone();
+    if !network.mixes_examples() {
+        job.batch_size = job.batch_size.or(recorded);
+        return ranks.budget(&job, store);
+    }
+    if job.batch_size.is_some_and(|size| size < recipe.batch_size) {
+        tracing::warn!("--micro-batch-size has no effect: a BatchNorm takes a batch whole");
+    }
+    job.batch_size = Some(recipe.batch_size.div_ceil(ranks.place.size));
+    Ok(ranks.budget(&job, store)?.worded(OF_WHOLE_BATCHES))
 }
 
 fn read_share<'a>(

@@ -6,7 +6,7 @@ use super::Training;
 use super::discretion::{discreetly, refuse_shared_files};
 use super::guarantee::steps_on_record;
 use super::workspace::Workspace;
-use crate::data::Examples;
+use crate::data::{Examples, Source};
 use crate::error::{Result, error};
 use crate::extract::{Job, ModelFiles, Objective, Settings, Watch, data_fingerprint};
 use crate::runtime::{Device, Store};
@@ -17,6 +17,8 @@ pub(super) struct Inputs {
     pub eval: Option<Examples>,
     /// All that decides the result, but for the recipe.
     pub settings: Settings,
+    /// The fingerprints of a private run's data, which it never writes or shows. Empty for another run.
+    pub secrets: Settings,
     /// The files that are read until the run ends.
     pub watch: Watch,
 }
@@ -31,12 +33,18 @@ impl Inputs {
         let mut watch = Watch::default();
         let files = ModelFiles::open(&job.model)?;
         if let Some(workspace) = workspace {
-            workspace.spare(&files.paths(), &job.data.path)?;
+            workspace.spare_model(&files.paths())?;
+            workspace.spare_data(&job.data)?;
+            if let Some(eval) = &training.eval {
+                workspace.spare_data(eval)?;
+            }
         }
         watch.add(files.paths())?;
         let mut settings = Settings::of_files(job, &files.fingerprinted())?;
         // The record must lead to the model from any working directory.
-        settings.set_if("model", fs::canonicalize(&job.model).ok().as_ref().map(|it| it.display()));
+        if let Ok(path) = fs::canonicalize(&job.model) {
+            settings.set("model", path.display());
+        }
         let objective = Objective::new(prepared(files, job, training)?, job, store)?;
         settings.0.extend(Settings::of_objective(job, &objective, store)?.0);
         // The record stays, or a later private run on the same people would not count those steps.
@@ -46,13 +54,16 @@ impl Inputs {
             );
         }
 
+        let mut secrets = Settings::default();
         let examples = if training.epsilon.is_some() {
             // A fingerprint would confirm a guess at the data, and a count would tell of it.
             settings.add_source(&job.data);
-            discreetly(&job.data, || {
+            let examples = discreetly(&job.data, || {
                 watch.add_unnamed(job.data.paths()?)?;
                 objective.examples(store, &job.data)
-            })?
+            })?;
+            secrets = private_fingerprints(&job.data, &examples)?;
+            examples
         } else {
             watch.add(job.data.paths()?)?;
             let examples = objective.examples(store, &job.data).map_err(|it| watch.explain(it))?;
@@ -85,23 +96,19 @@ impl Inputs {
             settings.set_if("memory", job.memory);
         }
         watch.check()?;
-        Ok(Self { objective, examples, eval, settings, watch })
+        Ok(Self { objective, examples, eval, settings, secrets, watch })
     }
+}
 
-    /// The `settings`, with the fingerprints that a private run never records. Ranks compare these.
-    pub fn with_secrets(&self, job: &Job, settings: &Settings) -> Result<Settings> {
-        let mut all = settings.clone();
-        if settings.get("data_fingerprint").is_none() {
-            let mut secrets = Settings::default();
-            discreetly(&job.data, || secrets.add_data(&job.data))?;
-            secrets.add_examples(&self.examples);
-            // A difference in these is reported with no values.
-            all.0.extend(
-                secrets.only(&["data_fingerprint", "images_fingerprint", "chat_fingerprint"]).0,
-            );
-        }
-        Ok(all)
-    }
+/// The fingerprints of private data. A difference in one is reported with no values.
+fn private_fingerprints(data: &Source, examples: &Examples) -> Result<Settings> {
+    let mut all = Settings::default();
+    all.add_examples(examples);
+    let mut fingerprints = all.only(&["images_fingerprint", "chat_fingerprint"]);
+    // The same files give other examples under another --limit.
+    let files = discreetly(data, || data_fingerprint(data))?;
+    fingerprints.set("data_fingerprint", format_args!("{files} {}", examples.len()));
+    Ok(fingerprints)
 }
 
 /// The model with any new head and adapter.

@@ -15,6 +15,7 @@
 
 mod batches;
 mod curves;
+mod data_tag;
 mod descent;
 mod discretion;
 mod evaluation;

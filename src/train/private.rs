@@ -8,7 +8,7 @@ use super::ranks::Ranks;
 use super::recipe::Recipe;
 use crate::data::Examples;
 use crate::error::Result;
-use crate::extract::{Budget, Job, resized};
+use crate::extract::{Job, resized};
 use crate::optim::Optimizer;
 use crate::privacy::{PrivateOptimizer, PrivateOptions};
 use crate::runtime::{Device, Program, Store};
@@ -52,27 +52,29 @@ pub(super) fn splitting(
     for &parameter in &network.parameters {
         sum_bytes += store.ty(parameter)?.len() * size_of::<f64>();
     }
-    let budget = Budget::new(job, store).reserving(sum_bytes);
+    let budget = ranks.budget(job, store)?.reserving(sum_bytes);
     budget.impose(store, 0);
     // Micro-batches are dealt out whole, so there must be enough for every rank.
     let share = recipe.batch_size.div_ceil(ranks.place.size);
+    let has_texts = data.padded_length(0) > 0;
     let own = match job.batch_size {
-        Some(size) => size.min(share),
-        None if data.padded_length(0) > 0 => {
+        // To refuse the longest text would tell its length.
+        Some(size) if has_texts => size.min(share),
+        None if has_texts => {
             let tokens = if store.device() == Device::Cpu { CPU_TOKENS } else { GPU_TOKENS };
             let most = (recipe.batch_size / USUAL_LENGTHS).clamp(1, MOST_AT_A_TIME.min(share));
             return Ok(Splitting::of_tokens(tokens, most));
         }
-        None => {
-            let specimen = discreetly(&job.data, || data.batch(&[0]))?;
+        given => {
+            let sample = discreetly(&job.data, || data.batch(&[0]))?;
             let mut sums = Program::dynamic(|g, batch| {
                 let draws = g.arange(batch[0].extent(0));
                 network.per_example(g, batch, draws).clipped_sum(privacy.clip)
             });
-            budget.batch_size(share.min(MOST_AT_A_TIME), |size, fit| {
-                sums.footprint(store, &resized(&specimen, size)?, fit)
-            })?
+            let most = share.min(given.unwrap_or(MOST_AT_A_TIME));
+            let footprint = |size, fit| sums.footprint(store, &resized(&sample, size)?, fit);
+            budget.batch_size(most, footprint)?
         }
     };
-    Ok(Splitting::of_size(ranks.all(store, own)?.into_iter().fold(own, usize::min)))
+    Ok(Splitting::of_size(ranks.least(store, own)?))
 }

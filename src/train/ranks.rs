@@ -2,6 +2,8 @@
 //!
 //! Every rank must make the same calls in the same order. In a run of one process they cost nothing.
 
+use std::fs;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -9,12 +11,18 @@ use crate::array::{Array, Element};
 use crate::backend::collective::ProcessGroup;
 use crate::backend::collective::launcher::Place;
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::extract::{Job, Settings};
+use crate::extract::{Budget, Job, Settings, Wording};
 use crate::graph::Variable;
 use crate::runtime::{Device, Program, Store};
 
 /// The most 64-bit words in one all-reduce of [`Ranks::gather`].
 const CHUNK_WORDS: usize = 1 << 19;
+
+const OF_MICRO_BATCHES: Wording = Wording {
+    batch: "micro-batch",
+    for_one: "train fewer parameters with --lora-rank or --params, or lower --max-length",
+    for_several: "give a smaller --micro-batch-size",
+};
 
 /// A store with this rank's GPU, or its part of the cores, unless the job names them.
 pub(super) fn open_store(job: &Job, seed: u64, group: Option<&ProcessGroup>) -> Result<Store> {
@@ -71,6 +79,20 @@ impl Ranks {
             return Ok(vec![own]);
         }
         self.gather(store, &encode(&own))?.iter().map(|bytes| decode(bytes)).collect()
+    }
+
+    /// The least of the ranks' values.
+    pub fn least(&mut self, store: &mut Store, own: usize) -> Result<usize> {
+        Ok(self.all(store, own)?.into_iter().min().unwrap_or(own))
+    }
+
+    /// The memory for this rank's micro-batches. It waits for every rank to have loaded its model,
+    /// and those of one machine share what is then free there.
+    pub fn budget(&mut self, job: &Job, store: &mut Store) -> Result<Budget> {
+        let own = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        let machines = self.all(store, own.clone())?;
+        let processes = machines.iter().filter(|&machine| *machine == own).count();
+        Ok(Budget::shared(job, store, processes).worded(OF_MICRO_BATCHES))
     }
 
     /// Rank 0's value. The others' are ignored.

@@ -13,7 +13,7 @@ use super::ranks::{self, Ranks};
 use super::recipe::Recipe;
 use super::state::State;
 use super::workspace::Workspace;
-use super::{Metrics, Training, private};
+use super::{Metrics, Training, data_tag, private};
 use crate::error::{ErrorKind, Result, ensure};
 use crate::extract::Job;
 use crate::runtime::{Store, overlap};
@@ -70,7 +70,9 @@ fn run(
     let mut settings = inputs.settings.clone();
     recipe.record(&mut settings);
     if ranks.place.size > 1 {
-        ranks.expect_same(store, &inputs.with_secrets(job, &settings)?)?;
+        let mut compared = settings.clone();
+        compared.0.extend(inputs.secrets.0.clone());
+        ranks.expect_same(store, &compared)?;
         // A rank cannot tell from its own share that the whole batch has no variance.
         ensure!(
             recipe.batch_size > 1 || !network.mixes_examples(),
@@ -87,6 +89,9 @@ fn run(
     if !ranks.of_first(store, is_finished)? {
         let open = |workspace| Output::open(workspace, &inputs.watch, &settings, training.resume);
         let output = workspace.map(open).transpose()?;
+        if is_private && let Some(workspace) = workspace {
+            data_tag::check_or_save(workspace, &inputs.secrets)?;
+        }
         let state = State::new(store, network, recipe)?;
         let evaluation = None;
         let run =
@@ -172,7 +177,8 @@ impl Run<'_> {
         let mut descent = Descent::new(job, store, inputs, network, recipe, optimizer, recorded)?;
         self.begin(store, done, Some(descent.splitting.size), descent.splitting)?;
 
-        let (device, parts) = (store.device(), descent.parts(done..recipe.steps));
+        let device = store.device();
+        let parts = descent.parts(done..recipe.steps);
         let take = |part: Part| {
             let done = part.done;
             store.set(self.state.rate, recipe.rate(done))?;

@@ -1,20 +1,23 @@
 //! The folder `OUTPUT.partial`, in which a run works until its result is whole.
 
 use std::cell::Cell;
-use std::fs::{self, File, TryLockError};
-use std::io::{self, Write};
+use std::fs::{self, TryLockError};
+use std::io;
 use std::path::{Path, PathBuf};
 
-use super::record::Record;
+use super::record::{Record, write_json};
 use crate::array::replacement::{self, cannot_write};
+use crate::data::Source;
 use crate::error::{Error, Result, error};
-use crate::extract::{LOCK, folder_for, lock};
+use crate::extract::{PartialFolder, refuse_output_in_data};
 
 pub(super) const RECORD: &str = "training.json";
 pub(super) const METRICS: &str = "metrics.jsonl";
 pub(super) const CHECKPOINT: &str = "checkpoint.safetensors";
 /// The record of private steps, which is written before each one.
 pub(super) const LEDGER: &str = "privacy.safetensors";
+/// What tells a private run that resumes whether its data is the same.
+pub(super) const DATA_TAG: &str = "data-tag";
 const RESULT: &str = "result";
 /// An earlier result, between the two renames that replace it.
 const PREVIOUS: &str = "previous";
@@ -24,8 +27,7 @@ pub(super) struct Workspace {
     /// As the user wrote it, for messages.
     pub name: PathBuf,
     pub destination: PathBuf,
-    folder: PathBuf,
-    lock: File,
+    folder: PartialFolder,
     /// Whether a run that did not finish had left the folder.
     pub was_abandoned: bool,
     is_abandoned: Cell<bool>,
@@ -38,18 +40,22 @@ impl Workspace {
         fs::create_dir_all(replacement::folder_of(output)).map_err(failed)?;
         let destination =
             fs::canonicalize(output).unwrap_or_else(|_| replacement::destination(output));
-        let folder = folder_for(&destination);
-        let was_abandoned = folder.exists();
-        let lock = match lock(&folder, destination.exists()) {
-            Ok(lock) => lock,
+        let was_abandoned = PartialFolder::path_for(&destination).exists();
+        let folder = match PartialFolder::lock(&destination) {
+            Ok(folder) => folder,
             Err(TryLockError::WouldBlock) => {
                 return Err(error!(Io, "another job is writing {}", output.display())
                     .help("wait for it, or give this one another -o"));
             }
             Err(TryLockError::Error(cause)) => return Err(failed(cause)),
         };
-        let (name, is_abandoned) = (output.to_owned(), Cell::new(false));
-        let workspace = Self { name, destination, folder, lock, was_abandoned, is_abandoned };
+        let workspace = Self {
+            name: output.to_owned(),
+            destination,
+            folder,
+            was_abandoned,
+            is_abandoned: Cell::new(false),
+        };
         workspace.recover().map_err(failed)?;
         workspace.check_replaceable()?;
         Ok(workspace)
@@ -60,7 +66,7 @@ impl Workspace {
         if self.path(PREVIOUS).exists() && !self.destination.exists() {
             fs::rename(self.path(PREVIOUS), &self.destination)?;
         }
-        for name in names_in(&self.folder)? {
+        for name in names_in(self.folder())? {
             if name.starts_with(".tmp") || name == RESULT || name == PREVIOUS {
                 remove(&self.path(&name))?;
             }
@@ -77,7 +83,7 @@ impl Workspace {
             return Err(error!(Io, "cannot write {name}: it is not a folder")
                 .help("give -o the name of a folder"));
         }
-        if !is_on_one_disk(&self.destination, &self.folder) {
+        if !is_on_one_disk(&self.destination, self.folder()) {
             return Err(error!(Io, "cannot replace {name}: it is a mount point")
                 .help("give -o a new folder inside it"));
         }
@@ -93,25 +99,29 @@ impl Workspace {
         }
     }
 
-    /// Refuses to replace the model that is being trained, or to become a part of its data.
-    pub fn spare(&self, model: &[PathBuf], data: &Path) -> Result<()> {
-        let real = |path: &Path| fs::canonicalize(path).ok();
-        let is_in_output = |path: &PathBuf| {
-            real(replacement::folder_of(path)).is_some_and(|it| it.starts_with(&self.destination))
-        };
-        let clash = if model.iter().any(is_in_output) {
-            "holds the model that is to be trained"
-        } else if real(data).is_some_and(|data| self.destination.starts_with(data)) {
-            "is inside the data"
-        } else {
-            return Ok(());
-        };
-        Err(error!(InvalidArgument, "the output {} {clash}", self.name.display())
-            .help("give -o another name"))
+    /// Refuses to replace one of the model's files.
+    pub fn spare_model(&self, files: &[PathBuf]) -> Result<()> {
+        for file in files {
+            let folder = fs::canonicalize(replacement::folder_of(file));
+            if folder.is_ok_and(|folder| folder.starts_with(&self.destination)) {
+                let name = self.name.display();
+                return Err(error!(
+                    InvalidArgument,
+                    "the output {name} holds the model that is to be trained"
+                )
+                .help("give -o another name"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses to become a part of the data.
+    pub fn spare_data(&self, data: &Source) -> Result<()> {
+        refuse_output_in_data(&self.name, &self.destination, data)
     }
 
     pub fn folder(&self) -> &Path {
-        &self.folder
+        self.folder.path()
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -138,7 +148,7 @@ impl Workspace {
 
     /// Removes what there was to resume from. The record goes first, as it vouches for the rest.
     pub fn discard(&self) -> Result<()> {
-        for name in [RECORD, CHECKPOINT, LEDGER, METRICS, RESULT] {
+        for name in [RECORD, CHECKPOINT, LEDGER, DATA_TAG, METRICS, RESULT] {
             let path = self.path(name);
             remove(&path).map_err(|cause| cannot_write(&path, cause))?;
         }
@@ -157,7 +167,7 @@ impl Workspace {
         write(&result)?;
         record.files = names_in(&result).map_err(failed)?;
         record.files.push(RECORD.to_owned());
-        super::record::write_json(&result.join(RECORD), &record)?;
+        write_json(&result.join(RECORD), &record)?;
 
         self.check_replaceable()?;
         if let Ok(earlier) = fs::metadata(&self.destination) {
@@ -173,11 +183,7 @@ impl Drop for Workspace {
     fn drop(&mut self) {
         let is_kept = self.is_abandoned.get() || self.has_progress();
         if self.recover().is_ok() && !is_kept && self.discard().is_ok() {
-            // A job that opened the lock before it was removed must not take it for the current one.
-            if fs::remove_file(self.path(LOCK)).is_ok() {
-                let _ = self.lock.write_all(b"removed");
-            }
-            let _ = fs::remove_dir(&self.folder);
+            self.folder.remove();
         }
     }
 }

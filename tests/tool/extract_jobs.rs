@@ -22,7 +22,7 @@ fn signal(child: &Child, name: &str) {
 
 /// Starts a job that writes `out`, and leaves it suspended once it has saved some progress.
 fn suspended_midway(scratch: &Scratch, line: &str) -> Child {
-    let record = || std::fs::read(scratch.path("out.partial/progress")).ok();
+    let record = || std::fs::read(scratch.path("out.partial/working-extraction")).ok();
     let earlier = record();
     let mut child =
         scratch.command(line).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
@@ -101,6 +101,16 @@ fn a_job_that_was_killed_before_it_saved_anything_starts_again() {
     scratch.expect(&resume, 0, &["wrote 5 examples"]);
     assert!(scratch.load("out").contains_key("sum/layers.0.bias"));
     assert_eq!(scratch.list("out"), ["out"]);
+}
+
+#[test]
+fn progress_of_another_release_is_refused() {
+    let scratch = Scratch::with_examples(5);
+    std::fs::create_dir(scratch.path("out.partial")).unwrap();
+    std::fs::write(scratch.path("out.partial/result"), "rows").unwrap();
+    scratch.save("out.partial/progress", []);
+    scratch.expect(&format!("{EXTRACT} -o out --resume"), 1, &["another release began it"]);
+    scratch.expect(&format!("{EXTRACT} -o out"), 0, &["starting out again", "wrote 5 examples"]);
 }
 
 #[track_caller]

@@ -139,7 +139,7 @@ fn damage_to_an_unfinished_job_is_named() -> Result<()> {
     let resume = |name| job(&scratch, data(&scratch)).extract(&request, scratch.path(name));
     resume("unbroken")?;
     stop_midway(&scratch, &request);
-    for name in ["out.partial/progress", "out.partial/result"] {
+    for name in ["out.partial/progress", "out.partial/working-extraction", "out.partial/result"] {
         let sound = scratch.bytes(name);
         for len in [sound.len() / 2, sound.len() - 20] {
             // The result's rows come before its sums, which are not written yet.

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use pergrad::data::Source;
+use pergrad::data::{Source, load_safetensors};
 use pergrad::extract::{Job, Loss};
 use pergrad::pretrained::LoraOptions;
 use pergrad::privacy::{Accountant, Phase};
@@ -274,6 +274,64 @@ fn a_private_run_stops_when_its_data_changes_and_names_no_file() {
 }
 
 #[test]
+fn a_private_run_resumes_only_on_its_data_and_leaves_no_fingerprint() {
+    let scratch = Scratch::with_examples(20);
+    // A limit on file sizes stops it at its first checkpoint.
+    let run = |flags: &str, home: &str, status, phrases: &[&str]| {
+        let line = format!("{MLP} --steps 2 --epsilon 1 {flags}");
+        let mut limited = Command::new("sh");
+        limited.args(["-c", &format!("trap '' XFSZ; ulimit -f 4; exec \"$0\" {line}")]);
+        limited.arg(executable()).current_dir(scratch.path(""));
+        expect(limited.env("XDG_STATE_HOME", scratch.path(home)), status, phrases)
+    };
+    run("-o out", "home", 1, &["checkpoint"]);
+    run("-o twin", "home", 1, &["checkpoint"]);
+    let [own, twin] =
+        ["out", "twin"].map(|name| scratch.bytes(&format!("{name}.partial/data-tag")));
+    assert!(own.chunks(16).zip(twin.chunks(16)).all(|(a, b)| a != b));
+
+    let original = scratch.bytes("data.safetensors");
+    let mut data = scratch.load("data.safetensors");
+    data.insert("target".to_owned(), Array::from([0i64; 20]));
+    scratch.save("data.safetensors", data.iter().map(|(name, array)| (name.as_str(), array)));
+    run("-o out --resume", "home", 1, &["the data has changed", "out.partial/data-tag"]);
+    // Without the key, a tag says nothing of any data.
+    run("-o twin --resume", "elsewhere", 1, &["another key", "checkpoint"]);
+
+    fs::write(scratch.path("data.safetensors"), original).unwrap();
+    let said = run("-o out --resume", "home", 1, &["checkpoint"]);
+    assert!(!said.contains("warning"), "{said}");
+}
+
+#[test]
+fn a_batch_that_does_not_fit_names_the_flag_that_mends_it() {
+    let scratch = Scratch::with_examples(8);
+    for privacy in ["", "--epsilon 1"] {
+        let line = format!("{MLP} --memory 1M --micro-batch-size 4 {privacy} -o out");
+        scratch.expect(&line, 1, &["a micro-batch of 4", "smaller --micro-batch-size"]);
+    }
+    let job = Job::new(folder("resnet"), data("images")).device(Device::Cpu).memory(1);
+    let outcome = job.train(&Training::new().batch_size(4), scratch.path("out"));
+    assert_fails(outcome, ErrorKind::OutOfMemory, &["lower --batch-size: a BatchNorm"]);
+}
+
+#[test]
+fn a_new_adapter_trains_only_the_chosen_factors() -> Result<()> {
+    let scratch = tempfile::tempdir().unwrap();
+    let job = Job::new(folder("gpt2"), data("ids.jsonl")).device(Device::Cpu).exclude("*.mlp.*");
+    job.train(&Training::new().steps(1).batch_size(1).lora(LoraOptions::new(2)), &scratch)?;
+    let mut weights = load_safetensors(scratch.path().join("adapter_model.safetensors"))?;
+    // These start at zero.
+    weights.retain(|name, _| name.contains("lora_B"));
+    assert!(weights.keys().any(|name| name.contains(".mlp.")));
+    for (name, weight) in weights {
+        let has_moved = weight.to_vec::<f32>().iter().any(|&value| value != 0.0);
+        assert_eq!(has_moved, !name.contains(".mlp."), "{name}");
+    }
+    Ok(())
+}
+
+#[test]
 fn a_loss_that_is_not_finite_stops_the_run_at_its_step_and_example() -> Result<()> {
     let scratch = Scratch::with_case("mlp");
     let mut targets = vec![0f32; 10 * 4];
@@ -291,9 +349,15 @@ fn no_file_of_the_users_is_replaced() {
     let scratch = Scratch::with_case("mlp");
     scratch.expect(&format!("{MLP} -o data.safetensors"), 1, &["not a folder"]);
     scratch.expect(&format!("{MLP} -o runs/out/"), 0, &[]);
+    let page = fs::read_to_string(scratch.path("runs/out/training.html")).unwrap();
+    assert!(page.contains("<dd>model.onnx</dd>"), "the page has the model's whole path");
     let again = "train runs/out data.safetensors --loss cross-entropy -o runs/out";
     scratch.expect(again, 1, &["holds the model"]);
     scratch.expect(&format!("{MLP} -o runs"), 1, &["holds out"]);
+    for data in ["runs/*", "data.safetensors --eval runs", "data.safetensors --labels runs"] {
+        let line = format!("{} -o runs/new", MLP.replace("data.safetensors", data));
+        scratch.expect(&line, 1, &["outside the data"]);
+    }
     fs::write(scratch.path("runs/out/notes.txt"), "mine").unwrap();
     scratch.expect(&format!("{MLP} -o runs/out"), 1, &["holds notes.txt"]);
     assert_eq!(scratch.bytes("runs/out/notes.txt"), b"mine");
