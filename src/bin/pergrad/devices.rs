@@ -62,8 +62,10 @@ impl Flags {
         Ok(device)
     }
 
-    pub fn open(&self, options: StoreOptions) -> Result<Store> {
-        let options = self.threads().into_iter().fold(options, StoreOptions::threads);
+    pub fn open(&self, mut options: StoreOptions) -> Result<Store> {
+        if let Some(threads) = self.threads() {
+            options = options.threads(threads);
+        }
         Ok(Store::with_options(self.choose(0)?, options)?)
     }
 }

@@ -27,6 +27,7 @@ pub struct Arguments {
     #[arg(value_parser = accepted(|delta| Accountant::Rdp.epsilon(&[], delta)))]
     delta: f64,
 
+    /// How the steps' privacy is added up
     #[arg(long, default_value = "pld")]
     accountant: Method,
 }

@@ -99,7 +99,8 @@ pub fn merge(MergeArguments { shards, output }: &MergeArguments, out: &mut impl 
 fn describe(summary: &Summary, path: &Path, out: &mut impl Write) -> Result {
     job::warn_of_non_finite(summary, "are in no sum");
     let Summary { examples, resumed, .. } = summary;
-    let (path, plural) = (path.display(), if *examples == 1 { "" } else { "s" });
+    let path = path.display();
+    let plural = if *examples == 1 { "" } else { "s" };
     match resumed {
         0 => writeln!(out, "wrote {examples} example{plural} to {path}")?,
         _ if resumed == examples => writeln!(out, "{path} is already finished")?,

@@ -13,3 +13,15 @@ impl std::fmt::Display for WrongUsage {
 }
 
 impl std::error::Error for WrongUsage {}
+
+/// A failure of training that rank 0 reports for all the ranks.
+#[derive(Debug)]
+pub struct AlreadyReported;
+
+impl std::fmt::Display for AlreadyReported {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the run has failed, and rank 0 says why")
+    }
+}
+
+impl std::error::Error for AlreadyReported {}

@@ -4,8 +4,8 @@ use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use pergrad::StoreOptions;
 use pergrad::pretrained::{Checkpoint, Generator, Model};
-use pergrad::{Store, StoreOptions};
 
 use crate::devices;
 use crate::failure::Result;
@@ -55,11 +55,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
         tokenizer.encode(&arguments.prompt)?
     };
 
-    let mut options = StoreOptions::new().seed(arguments.seed);
-    if let Some(threads) = arguments.device.threads() {
-        options = options.threads(threads);
-    }
-    let mut store = Store::with_options(arguments.device.choose(0)?, options)?;
+    let mut store = arguments.device.open(StoreOptions::new().seed(arguments.seed))?;
     let model = Model::new(&mut store, &checkpoint)?;
     let positions = prompt.len().saturating_add(arguments.max_tokens.get());
     let mut generator = Generator::new(&mut store, &model, positions)?
@@ -74,17 +70,34 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
         tokens.push(token?);
         text = tokenizer.decode(&tokens)?;
         // The rest of a letter's bytes may be in the next token.
-        let whole = text.trim_end_matches(char::REPLACEMENT_CHARACTER);
-        show_more(&mut shown, whole, out)?;
+        if !text.ends_with(char::REPLACEMENT_CHARACTER) {
+            show_more(&mut shown, &text, out)?;
+        }
     }
     show_more(&mut shown, &text, out)?;
     Ok(writeln!(out)?)
 }
 
-/// Prints what `text` has beyond what has been shown.
+/// Prints `text` from where it parts from what has been shown. That is mostly at the end, but Llama's
+/// decoder turns a whole run of bytes into U+FFFD once one of them is not UTF-8.
 fn show_more(shown: &mut String, text: &str, out: &mut impl Write) -> io::Result<()> {
-    let Some(more) = text.strip_prefix(shown.as_str()) else { return Ok(()) };
-    write!(out, "{more}")?;
-    shown.push_str(more);
+    let same = text.chars().zip(shown.chars()).take_while(|(new, old)| new == old).count();
+    write!(out, "{}", String::from_iter(text.chars().skip(same)))?;
+    text.clone_into(shown);
     out.flush()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_that_the_decoder_revises_does_not_end_the_output() {
+        let mut shown = "Soup".to_owned();
+        let mut out = Vec::new();
+        for text in ["Soup\n", "Soup\u{fffd}\u{fffd} is", "Soup\u{fffd}\u{fffd} is cold"] {
+            show_more(&mut shown, text, &mut out).unwrap();
+        }
+        assert_eq!(String::from_utf8(out).unwrap(), "\n\u{fffd}\u{fffd} is cold");
+    }
 }

@@ -1,6 +1,5 @@
-//! The flags that name a model, its data and its loss, and `pergrad check`.
+//! The flags that name a model, its data and its loss.
 
-use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
@@ -79,7 +78,7 @@ pub struct Flags {
 
     /// The most memory to use on the device, such as 2G [default: most of what is free]
     #[arg(long, value_name = "SIZE", value_parser = bytes, help_heading = "Device")]
-    memory: Option<usize>,
+    pub memory: Option<usize>,
 }
 
 impl Flags {
@@ -141,17 +140,6 @@ impl Flags {
         }
         source
     }
-}
-
-pub fn check(flags: &Flags, out: &mut impl Write) -> Result {
-    if flags.memory.is_some() {
-        tracing::warn!("--memory has no effect on a check");
-    }
-    let report = flags.job(0)?.check()?;
-    console::end_progress();
-    // The verdict stands even if nobody reads the report.
-    let written = writeln!(out, "{report}");
-    if report.passed() { Ok(written?) } else { Err("the check failed".into()) }
 }
 
 /// The means, and the standard deviations.

@@ -1,5 +1,6 @@
 //! The `pergrad` command. Results go to standard output, and everything else to standard error.
 
+mod check;
 mod columns;
 mod console;
 mod demo;
@@ -20,7 +21,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 use console::{Escaped, tell};
-use failure::{Result, WrongUsage};
+use failure::{AlreadyReported, Result, WrongUsage};
 
 /// Exact per-example gradients, on an NVIDIA GPU or the CPU.
 #[derive(Parser)]
@@ -36,7 +37,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Train on bundled handwritten digits, and find the changed labels by their gradient norms
+    /// Train on bundled handwritten digits, and find the labels that were changed
     Demo(demo::Arguments),
     /// List the devices, and say why CUDA is unavailable if it is
     Devices,
@@ -53,7 +54,7 @@ enum Command {
     Merge(extract::MergeArguments),
     /// Rank training examples: those that look wrong, or those that mattered to some queries
     Score(score::Arguments),
-    /// Draw a file of gradients as one HTML page
+    /// Draw a table of scores or a file of gradients as one HTML page
     Report(report::Arguments),
     /// Fine-tune a model or a LoRA adapter, with differential privacy if asked
     Train(Box<train::Arguments>),
@@ -87,7 +88,7 @@ fn main() -> ExitCode {
     if error.downcast_ref().map(io::Error::kind) == Some(io::ErrorKind::BrokenPipe) {
         return ExitCode::SUCCESS;
     }
-    if !error.is::<train::Told>() {
+    if !error.is::<AlreadyReported>() {
         console::tell_error(&error);
     }
     if error.is::<WrongUsage>() { ExitCode::from(2) } else { ExitCode::FAILURE }
@@ -101,7 +102,7 @@ fn run(command: Command, out: &mut impl Write) -> Result {
         Command::Train(arguments) => train::run(&arguments, out),
         Command::Generate(arguments) => generate::run(&arguments, out),
         Command::Extract(arguments) => extract::run(&arguments, out),
-        Command::Check(flags) => job::check(&flags, out),
+        Command::Check(flags) => check::run(&flags, out),
         Command::Merge(arguments) => extract::merge(&arguments, out),
         Command::Score(arguments) => score::run(&arguments, out),
         Command::Report(arguments) => report::run(&arguments, out),

@@ -45,7 +45,7 @@ pub struct Arguments {
     #[command(flatten)]
     columns: columns::Flags,
 
-    /// The result is that of the data's first N examples
+    /// With --same-rows: the result is that of the data's first N examples
     #[arg(long, value_name = "N", requires = "data")]
     limit: Option<NonZeroUsize>,
 

@@ -4,8 +4,8 @@ use std::io::Write;
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fmt, thread};
 
 use pergrad::extract::Job;
 use pergrad::pretrained::LoraOptions;
@@ -13,11 +13,11 @@ use pergrad::train::{Algorithm, Decay, Metrics, Outcome, Training};
 use pergrad::{ErrorKind, ProcessGroup};
 use tracing::subscriber::{NoSubscriber, set_default};
 
-use crate::failure::{Result, WrongUsage};
+use crate::failure::{AlreadyReported, Result, WrongUsage};
 use crate::{console, job};
 
 /// Time for rank 0 to say why a run failed. A launcher may kill it once another rank has ended.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+const GRACE_PERIOD: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true)]
@@ -53,7 +53,7 @@ pub struct Arguments {
     #[arg(long, value_name = "NAME", default_value = "adamw", help_heading = "Optimiser")]
     optimizer: Algorithm,
 
-    /// [default: 5e-5; an adapter 2e-4; a private adapter or an ONNX model 1e-3; sgd 0.01]
+    /// The peak rate [default: 5e-5; an adapter 2e-4; a private adapter or an ONNX model 1e-3; sgd 0.01]
     #[arg(long, value_name = "R", help_heading = "Optimiser")]
     learning_rate: Option<f64>,
 
@@ -98,7 +98,7 @@ pub struct Arguments {
     #[arg(long, value_name = "E", help_heading = "Privacy")]
     epsilon: Option<f64>,
 
-    /// [default: 1e-5, or less for over 10,000 examples]
+    /// The delta that goes with --epsilon [default: 1e-5, or less for over 10,000 examples]
     #[arg(long, value_name = "D", help_heading = "Privacy")]
     delta: Option<f64>,
 
@@ -184,7 +184,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
     let job = arguments.job.job_in_batches(group.local_rank(), micro_batch_size)?;
     if group.rank() > 0 {
         drop(group);
-        return follow(&job, training, &arguments.output);
+        return train_quietly(&job, training, &arguments.output);
     }
     if group.size() > 1 {
         tracing::info!("training on {} ranks", group.size());
@@ -204,12 +204,14 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
         job.train(&training, &arguments.output)?;
     console::end_progress();
 
-    let (path, plural) = (arguments.output.display(), if steps == 1 { "" } else { "s" });
+    let path = arguments.output.display();
+    let plural = if steps == 1 { "" } else { "s" };
     match resumed {
         0 => writeln!(out, "wrote {path} after {steps} step{plural}")?,
         _ if resumed == steps => writeln!(out, "{path} is finished, with no steps left to take")?,
         _ => writeln!(out, "wrote {path} after {steps} steps, resuming after {resumed}")?,
     }
+    writeln!(out, "open {} for its curves", arguments.output.join("training.html").display())?;
     if let Some(loss) = eval_loss {
         writeln!(out, "evaluation loss {loss:.4}")?;
     }
@@ -225,7 +227,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
 }
 
 /// Trains as a rank that leaves it to rank 0 to speak.
-fn follow(job: &Job, training: Training, output: &Path) -> Result {
+fn train_quietly(job: &Job, training: Training, output: &Path) -> Result {
     let _quiet = set_default(NoSubscriber::new());
     let outcome = job.train(&training, output);
     // Rank 0 speaks only once MPI has ended, which waits for the last clone of every rank's group.
@@ -233,24 +235,12 @@ fn follow(job: &Job, training: Training, output: &Path) -> Result {
     match outcome {
         Ok(_) => Ok(()),
         Err(error) if error.kind() == ErrorKind::OtherRank => {
-            thread::sleep(LAST_WORDS);
-            Err(Told.into())
+            thread::sleep(GRACE_PERIOD);
+            Err(AlreadyReported.into())
         }
         Err(error) => Err(error.into()),
     }
 }
-
-/// A failure that another rank has reported.
-#[derive(Debug)]
-pub struct Told;
-
-impl fmt::Display for Told {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("the run has failed, and rank 0 says why")
-    }
-}
-
-impl std::error::Error for Told {}
 
 /// The figures beside the progress bar.
 #[derive(Default)]

@@ -11,6 +11,7 @@ use pergrad::onnx::Model;
 use pergrad::optim::{Adam, Optimizer, Schedule};
 use pergrad::report::Report;
 use pergrad::{Array, DType, Program, Store, StoreOptions};
+use tracing::subscriber::{NoSubscriber, with_default};
 
 use crate::failure::Result;
 use crate::{devices, tell};
@@ -104,7 +105,9 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
 
     let data = save(&digits, &scratch.path().join("digits.safetensors"))?;
     let (gradients, page) = (output.join("gradients.safetensors"), output.join("report.html"));
-    job_on(&data).extract(&Request::new([Output::Norms, Output::ParamNorms]), &gradients)?;
+    let request = Request::new([Output::Norms, Output::ParamNorms]);
+    // Its notice of the file's size would come in the middle of the results.
+    with_default(NoSubscriber::new(), || job_on(&data).extract(&request, &gradients))?;
     Report::new(&gradients).data(data).save(&page)?;
     let (gradients, page) = (gradients.display(), page.display());
     writeln!(out, "every digit's loss and gradient norms are in {gradients}, and drawn in {page}")?;
