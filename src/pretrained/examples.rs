@@ -146,8 +146,11 @@ impl Reader for Tokenised {
 
     fn batch(&self, examples: &[usize]) -> Result<Vec<Array>> {
         let length = examples.iter().map(|&example| self.padded_length(example)).max().unwrap_or(1);
-        let (mut ids, mut mask, mut token_types) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut labels, mut targets) = (Vec::new(), Vec::new());
+        let mut ids = Vec::new();
+        let mut mask = Vec::new();
+        let mut token_types = Vec::new();
+        let mut labels = Vec::new();
+        let mut targets = Vec::new();
         for &example in examples {
             let example = self.read(&self.entries[example]).map_err(scratch_failure)?;
             for position in 0..length {

@@ -130,11 +130,12 @@ impl Task {
                 None => vec![label],
             };
             for item in items {
-                match whole(&item) {
-                    Some(IGNORED_LABEL) => {}
-                    Some(number) => labels.extend([number.to_string()]),
-                    None => labels.extend([item.trim().to_owned()]),
-                }
+                let class = match whole(&item) {
+                    Some(IGNORED_LABEL) => continue,
+                    Some(number) => number.to_string(),
+                    None => item.trim().to_owned(),
+                };
+                labels.insert(class);
             }
             if labels.len() > MOST_CLASSES {
                 return Err(too_many());

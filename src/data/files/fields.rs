@@ -149,17 +149,10 @@ impl Fields {
         let target = rows.names.target_of(source)?;
         let schema =
             Schema { features: Vec::new(), class_names: class_names(&rows, &target, source) };
-        let mut target = match target {
-            columns if columns.is_empty() => Err(no_target(&rows)),
-            columns => Ok(Field::target(columns, source, &rows)?),
-        };
+        let mut target = target_field(target, source, &rows)?;
         loop {
             images.append(&mut rows)?;
-            if let Ok(field) = &mut target
-                && let Err(error) = field.append(&mut rows)
-            {
-                target = Err(error);
-            }
+            append_target(&mut target, &mut rows);
             if !rows.advance()? {
                 break;
             }
@@ -205,18 +198,11 @@ impl Fields {
             inputs.push(input);
         }
         let schema = Schema { features, class_names: class_names(&rows, &target, source) };
-        let mut target = match target.is_empty() {
-            true => Err(no_target(&rows)),
-            false => Ok(Field::target(target, source, &rows)?),
-        };
+        let mut target = target_field(target, source, &rows)?;
 
         loop {
             ids.append(&mut rows)?;
-            if let Ok(field) = &mut target
-                && let Err(error) = field.append(&mut rows)
-            {
-                target = Err(error);
-            }
+            append_target(&mut target, &mut rows);
             if !rows.advance()? {
                 break;
             }
@@ -249,6 +235,23 @@ const NAME_THE_INPUTS: &str = "the data needs a tensor or a column named after e
                                `--column INPUT=NAME`; `pergrad inspect MODEL` lists the inputs";
 const SET_ASIDE: &str = "every column but the target and an unnamed index is a feature: leave one \
                          out with `--ignore NAME`, or with `--id NAME` if it names the examples";
+
+/// The inner error matters only to a loss that has a target.
+fn target_field(columns: Vec<usize>, source: &Source, rows: &Rows<'_>) -> Result<Result<Field>> {
+    if columns.is_empty() {
+        return Ok(Err(no_target(rows)));
+    }
+    Ok(Ok(Field::target(columns, source, rows)?))
+}
+
+/// Stores the current row's target, or keeps the first fault in its place.
+fn append_target(target: &mut Result<Field>, rows: &mut Rows<'_>) {
+    if let Ok(field) = target
+        && let Err(error) = field.append(rows)
+    {
+        *target = Err(error);
+    }
+}
 
 /// Those of a `ClassLabel` target whose numbers are fed as they are.
 fn class_names(rows: &Rows<'_>, target: &[usize], source: &Source) -> Vec<String> {

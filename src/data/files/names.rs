@@ -1,4 +1,4 @@
-//! Finding tensors and columns by name, and quoting what a file holds in a message.
+//! Finding tensors and columns by name.
 
 use std::path::Path;
 
@@ -141,7 +141,9 @@ impl Names<'_> {
         let is_found = |at: &usize| matches(&self.all[*at]) && !except.contains(at);
         let found: Vec<_> = (0..self.all.len()).filter(is_found).collect();
         if found.len() > 1 {
-            let (path, noun, names) = (self.path.display(), self.noun, self.list(&found));
+            let path = self.path.display();
+            let noun = self.noun;
+            let names = self.list(&found);
             let error = error!(Format, "{path} is ambiguous: the {noun}s {names} are named alike");
             return Err(error.help("rename all but one, or name the target with `--target NAME`"));
         }

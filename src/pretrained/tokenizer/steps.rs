@@ -36,7 +36,8 @@ fn set_case(pipeline: &mut Pipeline, settings: &Settings) -> Result<()> {
     let strip_accents = settings.config.flag("strip_accents")?;
     let chinese = settings.config.flag("tokenize_chinese_chars")?;
     if settings.class.is_bert() {
-        let (chinese, lowercase) = (chinese.unwrap_or(true), lowercase.unwrap_or(true));
+        let chinese = chinese.unwrap_or(true);
+        let lowercase = lowercase.unwrap_or(true);
         let normalizer = BertNormalizer::new(true, chinese, strip_accents, lowercase);
         pipeline.with_normalizer(Some(normalizer)).map_err(cannot_build)?;
     } else if let Some(NormalizerWrapper::BertNormalizer(saved)) = pipeline.get_normalizer() {

@@ -55,7 +55,8 @@ impl Header {
     }
 
     pub fn column(self, body: Body<'_>, part: &Part<'_>, limit: usize) -> Result<Column> {
-        let (bytes, len) = (self.bytes(part)?, self.shape[0]);
+        let bytes = self.bytes(part)?;
+        let len = self.shape[0];
         let used = len.min(limit);
         let shape = &self.shape;
         let truncated = |held: String| {
@@ -98,13 +99,15 @@ impl Header {
 
     /// The first `rows` rows of a column-major array, in row-major order.
     fn transpose(&self, columns: &Storage, rows: usize, part: &Part<'_>) -> Result<Storage> {
-        let (size, row_shape) = (self.encoding.size(), &self.shape[1..]);
+        let size = self.encoding.size();
+        let row_shape = &self.shape[1..];
         let row_bytes = size * row_shape.iter().product::<usize>();
         let mut spool = Spool::new(part.path)?;
         let block_rows = BLOCK_BYTES.div_ceil(row_bytes);
         for first in (0..rows).step_by(block_rows) {
             let count = block_rows.min(rows - first);
-            let (mut block, mut run) = (vec![0; count * row_bytes], vec![0; count * size]);
+            let mut block = vec![0; count * row_bytes];
+            let mut run = vec![0; count * size];
             for (position, index) in indices(IxDyn(row_shape)).into_iter().enumerate() {
                 let axes = (0..row_shape.len()).rev();
                 let column = axes.fold(0, |column, axis| column * row_shape[axis] + index[axis]);

@@ -63,7 +63,8 @@ impl Arrays for ArrayFile<'_> {
 
     fn column(&mut self, index: usize, limit: usize) -> Result<Column> {
         let name = &ArrayFile::names(self)[index];
-        let (part, (dtype, shape, start)) = (Part::named(self.path(), name), self.locate(name));
+        let part = Part::named(self.path(), name);
+        let (dtype, shape, start) = self.locate(name);
         let Some(kind) = Kind::named(&dtype.to_string()) else {
             let error = error!(Format, "{part} has the unsupported type {dtype}");
             return Err(error.help("convert it with `.float()` before saving"));

@@ -45,7 +45,8 @@ impl Arrays for Npz<'_> {
         let on_disk = self.path.metadata().map_err(|cause| part.unreadable(cause))?.len();
         let member = self.archive.by_index(*position).map_err(|cause| damaged(self.path, cause))?;
         let is_stored = member.compression() == CompressionMethod::Stored;
-        let (start, compressed) = (member.data_start(), member.compressed_size().min(on_disk));
+        let start = member.data_start();
+        let compressed = member.compressed_size().min(on_disk);
 
         let mut reader = member.take(u64::MAX);
         let header = npy::header(&mut reader, &part)?;

@@ -97,7 +97,8 @@ pub(super) fn open(
 
 impl Delimited {
     fn is_blank(&self) -> bool {
-        let (records, is_alone) = (&self.records, self.names.len() == 1);
+        let records = &self.records;
+        let is_alone = self.names.len() == 1;
         // An empty cell alone on its line is written `""`, and spaces are a text too.
         let has_cell = || match self.holds_texts {
             true => records.has_quotes() || is_alone && !records.cells[0].is_empty(),
@@ -133,7 +134,9 @@ impl Table for Delimited {
             let empty_line = self.records.empty_line.filter(|_| self.names.len() == 1);
             for line in empty_line.into_iter().chain(delimiters) {
                 skipped += 1;
-                self.skipped_lines.extend((skipped <= SHOWN_LINES).then_some(line));
+                if skipped <= SHOWN_LINES {
+                    self.skipped_lines.push(line);
+                }
             }
             if !is_blank {
                 self.skipped = skipped;

@@ -71,7 +71,8 @@ impl Dialect {
         }
         let split = samples.iter().position(|rows| usual_width(rows) > 1);
         let chosen = split.or(candidates.iter().position(|&own| own == usual)).unwrap_or(0);
-        let (rows, width) = (&samples[chosen], usual_width(&samples[chosen]));
+        let rows = &samples[chosen];
+        let width = usual_width(&samples[chosen]);
         let Some(top) = rows.iter().find(|row| row.width >= width || row.is_numeric) else {
             return Ok(Self { delimiter: candidates[chosen], first_line: 0, top: Top::Names });
         };
@@ -125,7 +126,9 @@ fn known_header(samples: &[Vec<Row>], usual: u8) -> Option<&Row> {
                 1 => is_one_column,
                 width => width == usual_width(&rows[at + 1..]),
             };
-            headers.extend((row.has_known_name && !is_inside).then_some((row, fits)));
+            if row.has_known_name && !is_inside {
+                headers.push((row, fits));
+            }
         }
     }
     let best = headers.into_iter().min_by_key(|&(row, fits)| {

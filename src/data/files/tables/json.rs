@@ -120,8 +120,15 @@ struct Objects {
 impl Objects {
     fn open(stream: Stream) -> Result<Self> {
         let reader = BufReader::new(stream.text()?);
-        let (window, lines) = Default::default();
-        Ok(Self { stream, reader, window, start: 0, len: 0, lines, in_array: false })
+        Ok(Self {
+            stream,
+            reader,
+            window: Vec::new(),
+            start: 0,
+            len: 0,
+            lines: Lines::default(),
+            in_array: false,
+        })
     }
 
     fn current(&self) -> &[u8] {
@@ -131,7 +138,9 @@ impl Objects {
     fn next(&mut self) -> Result<Option<Members>> {
         loop {
             self.lines.pass(&self.window[self.start..][..self.len]);
-            self.start += std::mem::replace(&mut self.len, 1);
+            self.start += self.len;
+            // All but an object is passed over a byte at a time.
+            self.len = 1;
             match (self.window.get(self.start), self.in_array) {
                 (Some(b'{'), _) => return self.parse().map(Some),
                 (Some(b'['), false) | (Some(b']'), true) => self.in_array = !self.in_array,

@@ -55,13 +55,23 @@ impl Records {
         let mut builder = csv::ReaderBuilder::new();
         let reader =
             builder.delimiter(delimiter).has_headers(false).flexible(true).from_reader(tap);
-        let (lines, cells, line, empty_line, written, bad_quote) = Default::default();
-        Ok(Self { stream, delimiter, reader, lines, cells, line, empty_line, written, bad_quote })
+        Ok(Self {
+            stream,
+            delimiter,
+            reader,
+            lines: Lines::default(),
+            cells: ByteRecord::new(),
+            line: 0,
+            empty_line: None,
+            written: Vec::new(),
+            bad_quote: None,
+        })
     }
 
     /// Moves to the next row. Returns whether there is one.
     pub fn advance(&mut self) -> Result<bool> {
-        let (start, next_line) = (self.reader.position().byte(), self.lines.current());
+        let start = self.reader.position().byte();
+        let next_line = self.lines.current();
         let read = self.reader.read_byte_record(&mut self.cells).map_err(csv::Error::into_kind);
         let has_row = read.map_err(|cause| match cause {
             csv::ErrorKind::Io(cause) if cause.kind() != io::ErrorKind::FileTooLarge => {

@@ -103,7 +103,8 @@ impl Texts {
         };
         let labels = column(label_column(&names, Kind::Ids, source)?)?;
         let ids = column(names.id(source)?)?;
-        let (len, title) = (input_ids.len, input_ids.title());
+        let len = input_ids.len;
+        let title = input_ids.title();
         ensure!(
             input_ids.shape.len() == 1,
             Shape,
