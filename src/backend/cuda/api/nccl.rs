@@ -36,6 +36,21 @@ const SLEEP: Duration = Duration::from_millis(1);
 #[repr(C)]
 struct UniqueId([u8; 128]);
 
+/// The start of an id, which NCCL calls its magic. Rank 0 turns away a rank whose magic differs.
+const MAGIC: [u8; 8] = *b"pergrad.";
+
+/// Makes an id from an address the same on every rank. `again` is a second id for that address.
+///
+/// Before 2.22, NCCL draws a random magic even for an address, so the ranks would never meet. Two
+/// ids of such a release differ in their magic alone, and every rank sets it to the same constant.
+fn without_random_magic(mut id: UniqueId, again: UniqueId) -> UniqueId {
+    let (magic, rest) = id.0.split_at_mut(MAGIC.len());
+    if again.0.ends_with(rest) && !again.0.starts_with(magic) {
+        magic.copy_from_slice(&MAGIC);
+    }
+    id
+}
+
 /// `ncclComm_t`
 #[derive(Clone, Copy)]
 #[repr(transparent)]
@@ -106,27 +121,28 @@ impl Functions {
         ))
     }
 
-    /// The name under which the ranks meet. NCCL derives it from `NCCL_COMM_ID`, the address for
-    /// rank 0 to listen at, if that is set. Otherwise MPI carries rank 0's to the others.
-    fn meeting_point(&self, group: &ProcessGroup) -> Result<UniqueId> {
-        let has_address = env::var_os("NCCL_COMM_ID").is_some();
+    fn new_id(&self) -> Result<UniqueId> {
         let mut id = UniqueId([0; 128]);
-        if has_address || group.rank() == 0 {
-            // SAFETY: the pointer is to a live id.
-            self.check("name the group", unsafe { (self.unique_id)(&mut id) })?;
+        // SAFETY: the pointer is to a live id.
+        self.check("name the group", unsafe { (self.unique_id)(&mut id) })?;
+        Ok(id)
+    }
+
+    /// The id under which the ranks meet. Each makes it from `NCCL_COMM_ID`, the address that rank 0
+    /// listens at, if that is set. Otherwise MPI carries rank 0's to the others.
+    fn shared_id(&self, group: &ProcessGroup) -> Result<UniqueId> {
+        if env::var_os("NCCL_COMM_ID").is_some() {
+            return Ok(without_random_magic(self.new_id()?, self.new_id()?));
         }
-        if has_address {
-            return Ok(id);
+        let mut words = [i64::MAX; 16];
+        if group.rank() == 0 {
+            words = bytemuck::cast(self.new_id()?.0);
         }
         let mut mpi = group.mpi_for_gpus().map_err(|error| {
             error.help(
                 "or, with no MPI, set NCCL_COMM_ID to rank 0's host and a free port: node0:29600",
             )
         })?;
-        let mut words = [i64::MAX; 16];
-        if group.rank() == 0 {
-            words = bytemuck::cast(id.0);
-        }
         mpi.least(&mut words)?;
         Ok(UniqueId(bytemuck::cast(words)))
     }
@@ -135,7 +151,7 @@ impl Functions {
     fn join(&'static self, device: &'static Device, group: &ProcessGroup) -> Result<Communicator> {
         let timeout = group.timeout()?;
         device.bind()?;
-        let id = self.meeting_point(group)?;
+        let id = self.shared_id(group)?;
         let (rank, size) = (group.rank() as c_int, group.size() as c_int);
         let join = move || -> Result<Communicator> {
             device.bind()?;
@@ -290,5 +306,28 @@ impl Transport for Nccl {
 impl Drop for Nccl {
     fn drop(&mut self) {
         self.abort();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{UniqueId, without_random_magic};
+
+    fn id(magic: u8, address: u8) -> UniqueId {
+        let mut bytes = [address; 128];
+        bytes[..8].fill(magic);
+        UniqueId(bytes)
+    }
+
+    #[test]
+    fn only_a_random_magic_is_replaced() {
+        let first_rank = without_random_magic(id(1, 9), id(2, 9)).0;
+        let second_rank = without_random_magic(id(3, 9), id(4, 9)).0;
+        assert_eq!(first_rank, second_rank);
+        assert_eq!(first_rank[8..], [9; 120]);
+
+        // A constant magic, as from 2.22 on, and then ids of some other layout.
+        assert_eq!(without_random_magic(id(1, 9), id(1, 9)).0, id(1, 9).0);
+        assert_eq!(without_random_magic(id(1, 9), id(2, 8)).0, id(1, 9).0);
     }
 }
