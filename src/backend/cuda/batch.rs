@@ -65,12 +65,14 @@ struct Queue<'a> {
     batches: VecDeque<Batch>,
 }
 
+#[derive(Default)]
 struct Batch {
     members: Vec<Member>,
     blocks: u32,
     reads: Spans,
     writes: Spans,
-    can_wait: bool,
+    /// Whether it may wait only for other row kernels: see [`MAX_WAITING_BYTES`].
+    is_urgent: bool,
 }
 
 struct Member {
@@ -81,7 +83,7 @@ struct Member {
 
 impl Queue<'_> {
     fn run_now(&mut self, command: Command, footprint: &Footprint) {
-        self.launch_where(|batch| !batch.can_wait || batch.conflicts_with(footprint));
+        self.launch_where(|batch| batch.is_urgent || batch.conflicts_with(footprint));
         self.lowering.commands.push(command);
     }
 
@@ -92,23 +94,26 @@ impl Queue<'_> {
         let bytes: usize = row.reads.iter().map(|buffer| buffers[buffer.0].bytes()).sum();
         self.launch_where(|batch| batch.conflicts_with(&footprint));
 
-        let position = self.batches.iter().position(|batch| batch.takes(&member.launch));
-        if position.is_none() {
-            if self.batches.len() == MAX_BATCHES {
-                let oldest = self.batches.pop_front().expect("the queue is full");
-                oldest.launch(self.lowering);
-            }
-            let (members, reads, writes) = Default::default();
-            self.batches.push_back(Batch { members, blocks: 0, reads, writes, can_wait: true });
-        }
-        let position = position.unwrap_or(self.batches.len() - 1);
-        let batch = &mut self.batches[position];
+        let batch = self.batch_for(&member.launch);
         footprint.reads.into_iter().for_each(|span| batch.reads.insert(span));
         footprint.writes.into_iter().for_each(|span| batch.writes.insert(span));
         // A check alone is over so soon that a launch costs about what the cache would save.
-        batch.can_wait &= bytes <= MAX_WAITING_BYTES || member.row.writes.is_empty();
+        batch.is_urgent |= bytes > MAX_WAITING_BYTES && !member.row.writes.is_empty();
         batch.blocks += member.launch.dimensions.grid[0];
         batch.members.push(member);
+    }
+
+    /// The oldest batch that can take this launch, or else a new one.
+    fn batch_for(&mut self, launch: &Launch) -> &mut Batch {
+        if let Some(position) = self.batches.iter().position(|batch| batch.takes(launch)) {
+            return &mut self.batches[position];
+        }
+        if self.batches.len() == MAX_BATCHES {
+            let oldest = self.batches.pop_front().expect("the queue is full");
+            oldest.launch(self.lowering);
+        }
+        self.batches.push_back(Batch::default());
+        self.batches.back_mut().expect("one was just added")
     }
 
     fn launch_where(&mut self, is_due: impl Fn(&Batch) -> bool) {

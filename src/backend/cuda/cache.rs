@@ -3,9 +3,10 @@
 //! An entry holds a checksum, its whole key and the image, so a damaged file or a clash of names
 //! is only a miss. Entries are renamed into place, so processes can share the folder unlocked.
 
+use std::fs::{self, File};
+use std::io::Write;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::{env, fs, io, process};
+use std::{env, io};
 
 pub(super) struct Cache {
     folder: PathBuf,
@@ -28,7 +29,10 @@ impl Cache {
         let entry = fs::read(self.path(key)).ok()?;
         let (stated, contents) = entry.split_first_chunk()?;
         let image = contents.strip_prefix(key.as_bytes())?.strip_prefix(b"\0")?;
-        (u64::from_le_bytes(*stated) == checksum(contents)).then(|| image.to_vec())
+        if u64::from_le_bytes(*stated) != checksum(contents) {
+            return None;
+        }
+        Some(image.to_vec())
     }
 
     /// A cache that cannot be written costs time and nothing else, so a failure is only logged.
@@ -39,17 +43,15 @@ impl Cache {
     }
 
     fn write(&self, key: &str, image: &[u8]) -> io::Result<()> {
-        static WRITES: AtomicU64 = AtomicU64::new(0);
         let contents = [key.as_bytes(), b"\0", image].concat();
-        let entry = [&checksum(&contents).to_le_bytes(), &contents[..]].concat();
-
-        let path = self.path(key);
-        let serial = WRITES.fetch_add(1, Ordering::Relaxed);
-        let draft = path.with_extension(format!("{}-{serial}", process::id()));
         fs::create_dir_all(&self.folder)?;
-        fs::write(&draft, entry).and_then(|()| fs::rename(&draft, path)).inspect_err(|_| {
-            let _ = fs::remove_file(&draft);
-        })
+        // A plain temporary file would be its owner's alone, and users may share the folder.
+        let mut draft =
+            tempfile::Builder::new().make_in(&self.folder, |path| File::create_new(path))?;
+        draft.write_all(&checksum(&contents).to_le_bytes())?;
+        draft.write_all(&contents)?;
+        draft.persist(self.path(key))?;
+        Ok(())
     }
 
     fn path(&self, key: &str) -> PathBuf {

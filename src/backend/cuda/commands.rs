@@ -29,7 +29,7 @@ pub(super) struct Launch {
     pub source: Source,
     pub dimensions: Dimensions,
     pub arguments: Vec<Argument>,
-    /// Where the user built the kernel, if it is taliases.
+    /// Where the user built the kernel, if it is theirs.
     pub site: Option<String>,
 }
 
@@ -50,8 +50,15 @@ pub(super) enum Argument {
     Pointer(Region),
     /// A pointer to the status word.
     Status,
-    /// A pointer to this entry of [`Lowering::listed`](super::lowering::Lowering::listed), which the later entries follow.
+    /// A pointer to this entry of [`Lowering::listed`](super::lowering::Lowering::listed).
+    /// The later entries follow it.
     List(usize),
+}
+
+impl Argument {
+    pub fn pointer_or_null(region: Option<Region>) -> Self {
+        region.map_or(Self::Bits(0), Self::Pointer)
+    }
 }
 
 impl From<usize> for Argument {

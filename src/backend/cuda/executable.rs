@@ -1,17 +1,14 @@
 //! A plan made ready to run, with its kernels loaded and its buffers placed, and a run of it.
 
-use std::collections::VecDeque;
-use std::mem;
 use std::sync::{Arc, Weak};
 
-use super::api::{Allocation, Blas, Function, Graph, Prepared, Product};
-use super::commands::{Argument, Command, Launch};
-use super::kernels::Kernels;
+use super::api::Allocation;
 use super::lower::lower;
 use super::lowering::Lowering;
 use super::placement::{Addresses, Origin, Placement};
-use super::resident::{GpuBytes, Shelf};
+use super::resident::{GpuBytes, Pool};
 use super::resources::Cuda;
+use super::segment::{self, Boundary, Replay, Segment};
 use super::status;
 use crate::array::{Array, TensorType};
 use crate::backend::collective::Member;
@@ -31,7 +28,7 @@ pub(super) struct Loaded {
     bindings: Vec<Binding>,
     /// The arena that the bindings were made for.
     generation: u64,
-    shelf: Weak<Shelf>,
+    pool: Weak<Pool>,
     /// The buffer of each input that has one, with the input's index.
     inputs: Vec<(BufferId, usize)>,
     outputs: Vec<BufferId>,
@@ -44,35 +41,6 @@ struct Binding {
     list: Allocation,
     /// One for each segment.
     replays: Vec<Replay>,
-}
-
-/// Work for the device, then perhaps something that no graph can hold.
-struct Segment {
-    work: Vec<Work>,
-    end: Option<Boundary>,
-}
-
-enum Boundary {
-    Host(Call<HostFunction>),
-    Collective(Collective),
-}
-
-enum Work {
-    Launch(Arc<Function>, Launch),
-    Product(Product<Argument>),
-    FusedProduct(Box<Prepared>),
-}
-
-/// How a segment is queued. cuBLAS sets itself up when it first meets a product, which can fail in
-/// a capture, so work is only captured once it has been queued directly.
-enum Replay {
-    /// Directly, and not yet captured, as these addresses may never come again.
-    Doubtful,
-    /// Directly, as it has not yet run at its present addresses.
-    Untried,
-    Graph(Graph),
-    /// Directly, as it could not be captured.
-    Direct,
 }
 
 impl Loaded {
@@ -92,14 +60,14 @@ impl Loaded {
 
         let Lowering { buffers, aliases, commands, listed, arena_bytes, can_fault, .. } = lowering;
         let placement = Placement::new(cuda, buffers, &aliases, arena_bytes, listed)?;
-        let segments = segments(cuda, commands)?;
+        let segments = segment::load(cuda, commands)?;
         Ok(Self {
             plan,
             segments,
             placement,
             bindings: Vec::new(),
             generation: cuda.generation,
-            shelf: Weak::new(),
+            pool: Weak::new(),
             inputs,
             outputs,
             can_fault,
@@ -122,7 +90,7 @@ impl Loaded {
     ) -> Result<Outcome<Resident>> {
         let small = self.placement.small_outputs.clone();
         let sizes = [&[small.len()], &self.placement.large_outputs[..]].concat();
-        let memories = cuda.shelves.take(cuda.stream.device, &mut self.shelf, &sizes)?;
+        let memories = cuda.pools.take(cuda.stream.device, &mut self.pool, &sizes)?;
         let (small_memory, large_memories) = (&memories[0], &memories[1..]);
         self.bind(cuda, large_memories.iter().map(|memory| memory.address()).collect())?;
         if let Some(fault) = self.start(cuda, inputs)? {
@@ -155,7 +123,7 @@ impl Loaded {
 
         // A caller who keeps every result brings new addresses to every run.
         let is_full = self.bindings.len() == MAX_BINDINGS;
-        let replay = |_| if is_full { Replay::Doubtful } else { Replay::Untried };
+        let replay = |_| if is_full { Replay::Unlikely } else { Replay::Uncaptured };
         let replays = self.segments.iter().map(replay).collect();
         let oldest = if is_full { self.bindings.pop() } else { None };
         let list = match oldest {
@@ -251,7 +219,8 @@ impl Loaded {
 
     /// Even a value on the device is copied, so that one graph serves all of a caller's batches.
     fn feed(&self, cuda: &mut Cuda, buffer: BufferId, data: Data<'_>) -> Result<()> {
-        let (address, len) = (self.address(cuda, buffer), self.placement.bytes(buffer));
+        let address = self.address(cuda, buffer);
+        let len = self.placement.bytes(buffer);
         let queued = match data {
             Data::Host(bytes) => {
                 assert_eq!(bytes.len(), len);
@@ -277,7 +246,10 @@ impl Loaded {
         let addresses = buffers.iter().map(|&buffer| self.address(cuda, buffer));
         let copies = addresses.zip(arrays.iter_mut().map(Array::bytes_mut)).collect();
         let fault = self.finish(cuda, copies)?;
-        Ok(fault.map_or(Outcome::Finished(arrays), Outcome::Faulted))
+        Ok(match fault {
+            Some(fault) => Outcome::Faulted(fault),
+            None => Outcome::Finished(arrays),
+        })
     }
 
     /// Makes the copies in one synchronisation, with which it also takes any fault.
@@ -301,99 +273,4 @@ impl Binding {
     fn addresses<'a>(&'a self, cuda: &'a Cuda, placement: &'a Placement) -> Addresses<'a> {
         Addresses { cuda, placement, large_outputs: &self.large_outputs, list: self.list.address }
     }
-}
-
-impl Segment {
-    /// Queues the work. If it is untried, also captures it while the device is busy.
-    fn start(&self, addresses: &Addresses<'_>, replay: &mut Replay) -> Result<()> {
-        let stream = &addresses.cuda.stream;
-        if let Replay::Graph(graph) = replay {
-            return stream.replay(graph);
-        }
-        let queue = || self.work.iter().try_for_each(|work| work.queue(addresses));
-        stream.submit(queue)?;
-        match replay {
-            Replay::Doubtful => *replay = Replay::Untried,
-            Replay::Untried if !self.work.is_empty() => {
-                let _span = tracing::debug_span!("capture").entered();
-                let graph = stream.capture(queue).inspect_err(|cause| {
-                    tracing::warn!(%cause, "a plan will run without a CUDA graph");
-                });
-                *replay = graph.map_or(Replay::Direct, Replay::Graph);
-            }
-            Replay::Untried | Replay::Graph(_) | Replay::Direct => {}
-        }
-        Ok(())
-    }
-}
-
-impl Work {
-    fn queue(&self, addresses: &Addresses<'_>) -> Result<()> {
-        let cuda = addresses.cuda;
-        let resolve = |argument| addresses.resolve(argument);
-        match self {
-            Self::Product(product) => {
-                cuda.blas.as_ref().expect("loading started cuBLAS").multiply(product, resolve)
-            }
-            Self::FusedProduct(prepared) => {
-                let blas = cuda.blas.as_ref().expect("loading started cuBLAS");
-                blas.lt.multiply(prepared, |region| resolve(region.into()))
-            }
-            Self::Launch(function, launch) => {
-                let mut arguments: Vec<_> = launch.arguments.iter().copied().map(resolve).collect();
-                // SAFETY: lowering gives its kernels their arguments, and users vouch for taliases.
-                unsafe { cuda.stream.launch(function, launch.dimensions, &mut arguments) }
-                    .map_err(|error| launch.locate(error))
-            }
-        }
-    }
-}
-
-/// Loads what the commands need, and cuts them at each host function and collective.
-fn segments(cuda: &mut Cuda, commands: Vec<Command>) -> Result<Vec<Segment>> {
-    let device = cuda.stream.device;
-    let kernels = Kernels::of(device)?;
-    kernels.prepare(commands.iter().filter_map(Command::launch).map(|launch| &launch.source));
-
-    let mut segments = Vec::new();
-    let mut work = Vec::new();
-    let mut commands = VecDeque::from(commands);
-    while let Some(command) = commands.pop_front() {
-        match command {
-            Command::Launch(launch) => {
-                let load = || {
-                    let function = kernels.get(&launch.source)?;
-                    function.allow_shared(device, launch.dimensions.shared_bytes)?;
-                    Ok(function)
-                };
-                work.push(Work::Launch(load().map_err(|error| launch.locate(error))?, launch));
-            }
-            Command::Product(product) => {
-                started_blas(cuda)?;
-                work.push(Work::Product(product));
-            }
-            Command::FusedProduct(fused, apart) => match started_blas(cuda)?.lt.prepare(*fused)? {
-                Some(prepared) => work.push(Work::FusedProduct(Box::new(prepared))),
-                None => apart.into_iter().rev().for_each(|command| commands.push_front(command)),
-            },
-            Command::Host(call) => {
-                segments
-                    .push(Segment { work: mem::take(&mut work), end: Some(Boundary::Host(call)) });
-            }
-            Command::Collective(step) => {
-                let end = Some(Boundary::Collective(step));
-                segments.push(Segment { work: mem::take(&mut work), end });
-            }
-        }
-    }
-    segments.push(Segment { work, end: None });
-    Ok(segments)
-}
-
-fn started_blas(cuda: &mut Cuda) -> Result<&Blas> {
-    let blas = match cuda.blas.take() {
-        Some(blas) => blas,
-        None => Blas::new(&cuda.stream)?,
-    };
-    Ok(cuda.blas.insert(blas))
 }

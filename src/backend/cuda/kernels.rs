@@ -47,13 +47,16 @@ impl Kernels {
             kernels.get(&probe).map(|_| kernels)
         };
         let targets = Nvrtc::get()?.targets(device.properties.architecture)?;
-        targets[1..].iter().fold(attempt(targets[0]), |best, &target| match best {
-            Err(refusal) if refusal.kind() == ErrorKind::Device => {
-                tracing::debug!(%refusal, ?target, "falling back");
-                attempt(target)
+        let (&last, better) = targets.split_last().expect("PTX is always a target");
+        for &target in better {
+            match attempt(target) {
+                Err(refusal) if refusal.kind() == ErrorKind::Device => {
+                    tracing::debug!(%refusal, ?target, "trying the next target");
+                }
+                settled => return settled,
             }
-            settled => settled,
-        })
+        }
+        attempt(last)
     }
 
     /// Compiles in parallel those of `sources` that are new. Errors wait for [`get`](Self::get).

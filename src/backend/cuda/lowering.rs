@@ -11,9 +11,9 @@ use crate::array::DType;
 use crate::error::{Result, error};
 use crate::plan::{ALIGNMENT, Buffer, BufferId, Home, Plan, Region};
 
-/// The most that rotating scratch takes, in bytes and as a share of the plan's arena.
+/// Rotating scratch takes at most this many bytes,
 const MAX_RING_BYTES: usize = 32 << 20;
-
+/// and at most the plan's arena over this.
 const RING_SHARE: usize = 8;
 
 /// What one step was lowered to.
@@ -49,9 +49,10 @@ pub(super) struct Lowering {
     /// The end of the scratch that outlives its step, and of the current step's.
     lasting_end: usize,
     scratch_end: usize,
-    /// The size of rotating scratch, and once some is asked for, its start and how much is used.
+    /// The ring buffer of rotating scratch. It gets a start when some is first asked for.
+    ring_start: Option<usize>,
     ring_bytes: usize,
-    ring: Option<(usize, usize)>,
+    ring_used: usize,
     /// Whether any command so far can fail a check.
     pub can_fault: bool,
 }
@@ -73,7 +74,8 @@ impl Lowering {
             lasting_end: plan.arena_bytes,
             scratch_end: plan.arena_bytes,
             ring_bytes: MAX_RING_BYTES.min(plan.arena_bytes / RING_SHARE),
-            ring: None,
+            ring_start: None,
+            ring_used: 0,
             can_fault: false,
         }
     }
@@ -102,9 +104,9 @@ impl Lowering {
         self.commands.split_off(first)
     }
 
-    /// Has `new` share the memory of `old`. A running sum makes a long line of these, so each points
-    /// at the first.
-    pub fn inherit(&mut self, new: BufferId, old: BufferId) {
+    /// Has `new` share the memory of `old`. A running sum makes a long chain of aliases, so each
+    /// points at the first.
+    pub fn alias(&mut self, new: BufferId, old: BufferId) {
         let first = self.aliases.get(&old).copied().unwrap_or(old);
         self.aliases.insert(new, first);
     }
@@ -129,14 +131,22 @@ impl Lowering {
         if 2 * (taken + bytes) > self.ring_bytes {
             return self.scratch(dtype, len);
         }
-        let (start, used) = self.ring.unwrap_or_else(|| {
-            let start = self.reserve(self.ring_bytes);
-            self.lasting_end = self.scratch_end;
-            (start, 0)
-        });
-        let used = if used + bytes > self.ring_bytes { 0 } else { used };
-        self.ring = Some((start, used + bytes));
-        self.add_buffer(dtype, len, start + used)
+        if self.ring_used + bytes > self.ring_bytes {
+            self.ring_used = 0;
+        }
+        let offset = self.ring_start() + self.ring_used;
+        self.ring_used += bytes;
+        self.add_buffer(dtype, len, offset)
+    }
+
+    fn ring_start(&mut self) -> usize {
+        if let Some(start) = self.ring_start {
+            return start;
+        }
+        let start = self.reserve(self.ring_bytes);
+        self.lasting_end = self.scratch_end;
+        self.ring_start = Some(start);
+        start
     }
 
     fn reserve(&mut self, bytes: usize) -> usize {

@@ -1,8 +1,10 @@
 //! The CUDA back end.
 //!
 //! [`lower`] turns a plan into [`commands`], with [`rows`] generating the kernels of row programs
-//! and [`batch`] joining their launches; none of them touches a GPU. [`executable`] compiles the kernels and has [`placement`] find the
-//! buffers. Its first run captures the commands as graphs, which later runs replay.
+//! and [`batch`] joining their launches. None of them touches a GPU.
+//!
+//! [`executable`] has [`placement`] find the buffers, and [`segment`] load the commands. The first
+//! run captures each segment as a graph, which later runs replay.
 
 mod api;
 mod batch;
@@ -17,6 +19,7 @@ mod placement;
 mod resident;
 mod resources;
 mod rows;
+mod segment;
 mod source;
 mod staging;
 mod status;
@@ -90,13 +93,14 @@ impl Backend for Cuda {
         let mut spares = spares.into_iter();
         let mut copies = Vec::new();
         for (_, ty) in variables {
-            copies.push(match spares.next() {
-                Some(Resident::Gpu(spare)) if !spare.is_shared() => spare,
-                _ => {
-                    let allocation = self.allocate(ty.bytes(), "a copy of a variable")?;
-                    GpuBytes::new(&Memory::new(allocation, Weak::new()), 0)
-                }
-            });
+            if let Some(Resident::Gpu(spare)) = spares.next()
+                && !spare.is_shared()
+            {
+                copies.push(spare);
+                continue;
+            }
+            let allocation = self.allocate(ty.bytes(), "a copy of a variable")?;
+            copies.push(GpuBytes::new(&Memory::new(allocation, Weak::new()), 0));
         }
         let queued = variables.iter().zip(&copies).try_for_each(|(&(index, ty), copy)| {
             self.stream.copy(copy.address(), self.variables[index].address, ty.bytes())
@@ -127,7 +131,8 @@ impl Backend for Cuda {
     fn download(&mut self, ty: &TensorType, data: Data<'_>) -> Result<Array> {
         self.ensure_healthy()?;
         let Data::Gpu(source) = data else { unreachable!("it is on this store's device") };
-        let (slot, unshared) = (source.slot(), Recycler::default());
+        let slot = source.slot();
+        let unshared = Recycler::default();
         let recycler = slot.as_ref().map_or(&unshared, |slot| &slot.downloads);
         let mut array = Array::recycled(slice::from_ref(ty), recycler, |_| {})?.remove(0);
         self.staging.reserve(&self.stream, [ty.bytes()].into_iter())?;

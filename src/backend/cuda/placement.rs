@@ -32,7 +32,7 @@ enum Place {
     Variable(usize),
     Arena(usize),
     Own(Allocation),
-    With(BufferId),
+    Alias(BufferId),
     /// The large output of this number, and where it is when it is to be downloaded.
     Large(usize, Box<Place>),
 }
@@ -70,13 +70,17 @@ impl Placement {
         for (index, buffer) in buffers.iter().enumerate() {
             let is_output = matches!(buffer.home, Home::Output(_));
             places.push(match aliases.get(&BufferId(index)) {
-                Some(&old) => Some(Place::With(old)),
+                Some(&old) => Some(Place::Alias(old)),
                 None if is_output => None,
                 None => Some(place(cuda, buffer, &mut end)?),
             });
-            if is_output {
-                let is_large = is_separate || buffer.bytes() >= LEAST_LARGE_BYTES;
-                if is_large { &mut large } else { &mut small }.push(index);
+            if !is_output {
+                continue;
+            }
+            if is_separate || buffer.bytes() >= LEAST_LARGE_BYTES {
+                large.push(index);
+            } else {
+                small.push(index);
             }
         }
 
@@ -113,7 +117,7 @@ impl Placement {
         match self.buffers[output.0].1 {
             Place::Arena(offset) => Origin::Small(offset - self.small_outputs.start),
             Place::Large(number, _) => Origin::Large(number),
-            Place::Variable(_) | Place::Own(_) | Place::With(_) => unreachable!("not an output"),
+            Place::Variable(_) | Place::Own(_) | Place::Alias(_) => unreachable!("not an output"),
         }
     }
 }
@@ -128,7 +132,7 @@ impl Addresses<'_> {
             Place::Variable(index) => self.cuda.variables[*index].address,
             Place::Arena(offset) => self.cuda.arena.address + *offset as u64,
             Place::Own(allocation) => allocation.address,
-            Place::With(old) => self.of(*old),
+            Place::Alias(old) => self.of(*old),
             Place::Large(_, otherwise) if self.large_outputs.is_empty() => self.at(otherwise),
             Place::Large(number, _) => self.large_outputs[*number],
         }
@@ -159,7 +163,7 @@ fn place(cuda: &mut Cuda, buffer: &Buffer, arena_bytes: &mut usize) -> Result<Pl
             cuda.watch(cuda.stream.write(allocation.address, array.bytes()))?;
             Place::Own(allocation)
         }
-        _ if cuda.settings.separate_buffers => {
+        Home::Arena(_) | Home::Input(_) | Home::Output(_) if cuda.settings.separate_buffers => {
             Place::Own(cuda.allocate(buffer.bytes(), "a tensor")?)
         }
         Home::Arena(offset) => Place::Arena(*offset),

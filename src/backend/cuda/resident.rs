@@ -80,24 +80,24 @@ impl Slot {
     }
 }
 
-/// A plan's slots.
-pub(super) type Shelf = Vec<Arc<Slot>>;
+/// A plan's memory pool: a slot for each allocation of its results.
+pub(super) type Pool = Vec<Arc<Slot>>;
 
-/// The shelves of a store's recent plans, the latest first. Nothing else keeps a shelf alive.
+/// The pools of a store's recent plans, the latest first. Nothing else keeps a pool alive.
 #[derive(Default)]
-pub(super) struct Shelves(VecDeque<Arc<Shelf>>);
+pub(super) struct Pools(VecDeque<Arc<Pool>>);
 
-impl Shelves {
-    /// Memory of each size for a run of the plan that has `shelf`.
+impl Pools {
+    /// Memory of each size for a run of the plan that has `pool`.
     pub fn take(
         &mut self,
         device: &'static Device,
-        shelf: &mut Weak<Shelf>,
+        pool: &mut Weak<Pool>,
         sizes: &[usize],
     ) -> Result<Vec<Arc<Memory>>> {
-        let new = || Arc::new(sizes.iter().map(|_| Arc::default()).collect());
-        let slots: Arc<Shelf> = shelf.upgrade().unwrap_or_else(new);
-        *shelf = Arc::downgrade(&slots);
+        let empty_slots = || Arc::new(sizes.iter().map(|_| Arc::default()).collect());
+        let slots: Arc<Pool> = pool.upgrade().unwrap_or_else(empty_slots);
+        *pool = Arc::downgrade(&slots);
         self.0.retain(|other| !Arc::ptr_eq(other, &slots));
         self.0.truncate(RECENT_PLANS - 1);
 

@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 
 use super::api::{self, Allocation, Blas, Device, Stream};
 use super::limits::Limits;
-use super::resident::Shelves;
+use super::resident::Pools;
 use super::staging::Staging;
 use super::status;
 use crate::array::Recycler;
@@ -26,7 +26,7 @@ pub(crate) struct Cuda {
     pub(super) status: Allocation,
     pub(super) staging: Staging,
     /// The memory of dropped results: those that stayed on the device, and those on the host.
-    pub(super) shelves: Shelves,
+    pub(super) pools: Pools,
     pub(super) host_results: Recycler,
     /// Started by the first plan that multiplies matrices. Declared, so dropped, before its stream.
     pub(super) blas: Option<Blas>,
@@ -51,7 +51,7 @@ impl Cuda {
             generation: 0,
             status,
             staging: Staging::new(&stream)?,
-            shelves: Shelves::default(),
+            pools: Pools::default(),
             host_results: Recycler::default(),
             blas: None,
             stream,
@@ -76,7 +76,7 @@ impl Cuda {
 
     /// `purpose` completes "needed for ..." in the error.
     pub(super) fn allocate(&mut self, bytes: usize, purpose: &str) -> Result<Allocation> {
-        self.shelves.allocate(self.stream.device, bytes, purpose)
+        self.pools.allocate(self.stream.device, bytes, purpose)
     }
 
     /// Copies a value of this many bytes to `address`, and waits.

@@ -69,10 +69,14 @@ impl Source {
             // A value that two stages compute must have the same bits in both, and the compiler
             // could contract a multiply and an add in only one. Kernels call `fma` where it pays.
             options.push("--fmad=false".to_owned());
-            options.extend((nvrtc.version >= (12, 4)).then(|| "--minimal".to_owned()));
+            if nvrtc.version >= (12, 4) {
+                options.push("--minimal".to_owned());
+            }
         }
         // NVRTC's own cache would duplicate ours, and a hit there has no log.
-        options.extend((nvrtc.version >= (12, 9)).then(|| "--no-cache".to_owned()));
+        if nvrtc.version >= (12, 9) {
+            options.push("--no-cache".to_owned());
+        }
         options
     }
 

@@ -13,7 +13,7 @@ use super::blas_lt::BlasLt;
 use super::blas_status::check;
 use super::component::CUBLAS;
 use super::library::functions;
-use super::product::{Operand, Product};
+use super::product::{Operand, Product, alpha_and_beta};
 use super::{Allocation, Device, Stream};
 use crate::array::DType;
 use crate::error::Result;
@@ -108,12 +108,7 @@ impl Blas {
         address: impl Fn(A) -> u64,
     ) -> Result<()> {
         let &Product { batch, is_listed, m, n, k, a, b, c, accumulate, tf32 } = product;
-        let doubles = [1.0, f64::from(u8::from(accumulate))];
-        let singles = doubles.map(|scale| scale as f32);
-        let [alpha, beta]: [*const c_void; 2] = match a.dtype {
-            DType::F64 => doubles.each_ref().map(|scale| ptr::from_ref(scale).cast()),
-            _ => singles.each_ref().map(|scale| ptr::from_ref(scale).cast()),
-        };
+        let [alpha, beta] = alpha_and_beta(a.dtype, accumulate);
         let compute = match a.dtype {
             DType::F64 => Compute::CUBLAS_COMPUTE_64F,
             DType::F32 if tf32 => Compute::CUBLAS_COMPUTE_32F_FAST_TF32,
@@ -121,10 +116,6 @@ impl Blas {
         };
         let algorithm = Algorithm::CUBLAS_GEMM_DEFAULT;
         let start = |operand: Operand<A>| address(operand.start) as *mut c_void;
-        let operation = |operand: Operand<A>| match operand.transposed {
-            true => Operation::CUBLAS_OP_T,
-            false => Operation::CUBLAS_OP_N,
-        };
 
         self.device.bind()?;
         // cuBLAS is column-major and sees each matrix transposed, so it is asked for `cᵀ = bᵀ aᵀ`.
@@ -133,7 +124,7 @@ impl Blas {
         let status = unsafe {
             match batch {
                 _ if is_listed => (self.library.cublasGemmBatchedEx)(
-                    self.handle, operation(b), operation(a), n, m, k,
+                    self.handle, b.operation(), a.operation(), n, m, k,
                     alpha,
                     start(b).cast(), data_type(b.dtype), b.leading,
                     start(a).cast(), data_type(a.dtype), a.leading,
@@ -143,7 +134,7 @@ impl Blas {
                 ),
                 // The plain call has the widest choice of kernels, such as those that split `k`.
                 1 => (self.library.cublasGemmEx)(
-                    self.handle, operation(b), operation(a), n, m, k,
+                    self.handle, b.operation(), a.operation(), n, m, k,
                     alpha,
                     start(b), data_type(b.dtype), b.leading,
                     start(a), data_type(a.dtype), a.leading,
@@ -152,7 +143,7 @@ impl Blas {
                     compute, algorithm,
                 ),
                 _ => (self.library.cublasGemmStridedBatchedEx)(
-                    self.handle, operation(b), operation(a), n, m, k,
+                    self.handle, b.operation(), a.operation(), n, m, k,
                     alpha,
                     start(b), data_type(b.dtype), b.leading, b.batch_stride,
                     start(a), data_type(a.dtype), a.leading, a.batch_stride,

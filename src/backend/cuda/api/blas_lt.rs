@@ -5,19 +5,19 @@ use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::OnceLock;
 
-use cudarc::cublas::sys::cublasOperation_t as Operation;
 use cudarc::cublaslt::sys::{
     self, cublasComputeType_t as Compute, cublasLtEpilogue_t as Epilogue,
     cublasLtHandle_t as Handle, cublasLtMatmulAlgo_t as Algorithm,
-    cublasLtMatmulDesc_t as Description, cublasLtMatmulDescAttributes_t as Attribute,
+    cublasLtMatmulDesc_t as Descriptor, cublasLtMatmulDescAttributes_t as Attribute,
     cublasLtMatmulHeuristicResult_t as Heuristic, cublasLtMatmulPreference_t as Preference,
-    cublasLtMatmulPreferenceAttributes_t as Wish, cublasLtMatrixLayout_t as Layout, cublasStatus_t,
-    cudaDataType_t as DataType,
+    cublasLtMatmulPreferenceAttributes_t as PreferenceAttribute, cublasLtMatrixLayout_t as Layout,
+    cublasStatus_t, cudaDataType_t as DataType,
 };
 
 use super::blas_status::check;
 use super::component::CUBLAS;
 use super::library::{Status, functions};
+use super::product::alpha_and_beta;
 use super::{Allocation, Device, Operand, Product, Stream};
 use crate::array::DType;
 use crate::error::Result;
@@ -27,19 +27,19 @@ functions! {
     cublasStatus_t;
     cublasLtCreate(*mut Handle);
     cublasLtDestroy(Handle);
-    cublasLtMatmulDescCreate(*mut Description, Compute, DataType);
-    cublasLtMatmulDescDestroy(Description);
-    cublasLtMatmulDescSetAttribute(Description, Attribute, *const c_void, usize);
+    cublasLtMatmulDescCreate(*mut Descriptor, Compute, DataType);
+    cublasLtMatmulDescDestroy(Descriptor);
+    cublasLtMatmulDescSetAttribute(Descriptor, Attribute, *const c_void, usize);
     cublasLtMatrixLayoutCreate(*mut Layout, DataType, u64, u64, i64);
     cublasLtMatrixLayoutDestroy(Layout);
     cublasLtMatmulPreferenceCreate(*mut Preference);
     cublasLtMatmulPreferenceDestroy(Preference);
-    cublasLtMatmulPreferenceSetAttribute(Preference, Wish, *const c_void, usize);
+    cublasLtMatmulPreferenceSetAttribute(Preference, PreferenceAttribute, *const c_void, usize);
     cublasLtMatmulAlgoGetHeuristic(
-        Handle, Description, Layout, Layout, Layout, Layout, Preference, i32, *mut Heuristic, *mut i32
+        Handle, Descriptor, Layout, Layout, Layout, Layout, Preference, i32, *mut Heuristic, *mut i32
     );
     cublasLtMatmul(
-        Handle, Description, *const c_void, *const c_void, Layout, *const c_void, Layout,
+        Handle, Descriptor, *const c_void, *const c_void, Layout, *const c_void, Layout,
         *const c_void, *const c_void, Layout, *mut c_void, Layout,
         *const Algorithm, *mut c_void, usize, sys::cudaStream_t
     );
@@ -91,7 +91,7 @@ impl FusedProduct {
 /// A product as cuBLASLt describes it, and the algorithm that every run of it takes.
 pub struct Prepared {
     fused: FusedProduct,
-    description: Owned<Description>,
+    descriptor: Owned<Descriptor>,
     layouts: [Owned<Layout>; 4],
     algorithm: Algorithm,
 }
@@ -144,10 +144,12 @@ impl BlasLt {
 
     /// Chooses an algorithm, if there is one, for buffers at any multiples of [`ALIGNMENT`].
     pub fn prepare(&self, fused: FusedProduct) -> Result<Option<Prepared>> {
-        let description = self.describe(&fused)?;
+        let descriptor = self.describe(&fused)?;
         // The heuristic judges these addresses by their alignment, and never follows them.
         let dtype = fused.product.c.dtype;
-        self.point(&description, &fused, |start| least_aligned_address(start, dtype))?;
+        self.set_epilogue_addresses(&descriptor, &fused, |start| {
+            least_aligned_address(start, dtype)
+        })?;
         let [a, b, c, d] = fused.matrices().map(|(matrix, shape)| self.layout(matrix, shape));
         let layouts = [a?, b?, c?, d?];
         let preference = self.preference(&fused)?;
@@ -161,7 +163,7 @@ impl BlasLt {
         #[rustfmt::skip]
         let status = unsafe {
             (self.library.cublasLtMatmulAlgoGetHeuristic)(
-                self.handle, description.0, a, b, c, d, preference.0, 1, best.as_mut_ptr(), &mut found,
+                self.handle, descriptor.0, a, b, c, d, preference.0, 1, best.as_mut_ptr(), &mut found,
             )
         };
         // Versions differ in the status that they give for types or an epilogue that they lack.
@@ -171,20 +173,15 @@ impl BlasLt {
         }
         // SAFETY: the algorithm is plain integers, which cuBLASLt has written.
         let algorithm = unsafe { (&raw const (*best.as_ptr()).algo).read() };
-        Ok(Some(Prepared { fused, description, layouts, algorithm }))
+        Ok(Some(Prepared { fused, descriptor, layouts, algorithm }))
     }
 
     /// Queues a product. A matrix outside its allocation faults the device.
     pub fn multiply(&self, prepared: &Prepared, address: impl Fn(Region) -> u64) -> Result<()> {
-        let Prepared { fused, description, layouts, algorithm } = prepared;
+        let Prepared { fused, descriptor, layouts, algorithm } = prepared;
         let &Product { m, n, k, a: Operand { dtype, .. }, .. } = &fused.product;
-        let doubles = [1.0, f64::from(u8::from(fused.addend.is_some()))];
-        let singles = doubles.map(|scale| scale as f32);
-        let [alpha, beta]: [*const c_void; 2] = match dtype {
-            DType::F64 => doubles.each_ref().map(|scale| ptr::from_ref(scale).cast()),
-            _ => singles.each_ref().map(|scale| ptr::from_ref(scale).cast()),
-        };
-        self.point(description, fused, &address)?;
+        let [alpha, beta] = alpha_and_beta(dtype, fused.addend.is_some());
+        self.set_epilogue_addresses(descriptor, fused, &address)?;
         let [a, b, c, d] = fused.matrices().map(|(matrix, _)| address(matrix.start) as *mut c_void);
 
         self.device.bind()?;
@@ -192,7 +189,7 @@ impl BlasLt {
         #[rustfmt::skip]
         let status = unsafe {
             (self.library.cublasLtMatmul)(
-                self.handle, description.0,
+                self.handle, descriptor.0,
                 alpha, a, layouts[0].0, b, layouts[1].0,
                 beta, c, layouts[2].0, d, layouts[3].0,
                 algorithm, self.workspace as *mut c_void, self.workspace_bytes, self.stream,
@@ -201,59 +198,58 @@ impl BlasLt {
         check(&format!("multiply {dtype}[{m}, {k}] by {dtype}[{k}, {n}]"), status)
     }
 
-    fn describe(&self, fused: &FusedProduct) -> Result<Owned<Description>> {
+    fn describe(&self, fused: &FusedProduct) -> Result<Owned<Descriptor>> {
         let Product { a, b, tf32, .. } = fused.product;
         let compute = match a.dtype {
             DType::F64 => Compute::CUBLAS_COMPUTE_64F,
             DType::F32 if tf32 => Compute::CUBLAS_COMPUTE_32F_FAST_TF32,
             _ => Compute::CUBLAS_COMPUTE_32F,
         };
-        let (mut raw, scales) = (ptr::null_mut(), data_type(a.dtype.widened()));
+        let scales = data_type(a.dtype.widened());
+        let mut raw = ptr::null_mut();
         // SAFETY: the pointer is to a live descriptor.
         check(DESCRIBE, unsafe {
             (self.library.cublasLtMatmulDescCreate)(&mut raw, compute, scales)
         })?;
-        let description = Owned(raw, self.library.cublasLtMatmulDescDestroy);
-        let operation = |operand: Operand<Region>| match operand.transposed {
-            true => Operation::CUBLAS_OP_T,
-            false => Operation::CUBLAS_OP_N,
-        };
-        self.set(&description, Attribute::CUBLASLT_MATMUL_DESC_TRANSA, operation(b))?;
-        self.set(&description, Attribute::CUBLASLT_MATMUL_DESC_TRANSB, operation(a))?;
-        self.set(&description, Attribute::CUBLASLT_MATMUL_DESC_EPILOGUE, fused.epilogue())?;
+        let descriptor = Owned(raw, self.library.cublasLtMatmulDescDestroy);
+        self.set(&descriptor, Attribute::CUBLASLT_MATMUL_DESC_TRANSA, b.operation())?;
+        self.set(&descriptor, Attribute::CUBLASLT_MATMUL_DESC_TRANSB, a.operation())?;
+        self.set(&descriptor, Attribute::CUBLASLT_MATMUL_DESC_EPILOGUE, fused.epilogue())?;
         if let Some(Operand { leading, .. }) = fused.preactivation {
             let attribute = Attribute::CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD;
-            self.set(&description, attribute, i64::from(leading))?;
+            self.set(&descriptor, attribute, i64::from(leading))?;
         }
-        Ok(description)
+        Ok(descriptor)
     }
 
-    /// The epilogue's addresses are part of the description.
-    fn point(
+    /// Unlike those of the matrices, these are part of the descriptor.
+    fn set_epilogue_addresses(
         &self,
-        description: &Owned<Description>,
+        descriptor: &Owned<Descriptor>,
         fused: &FusedProduct,
         address: impl Fn(Region) -> u64,
     ) -> Result<()> {
         if let Some(bias) = fused.bias {
-            self.set(description, Attribute::CUBLASLT_MATMUL_DESC_BIAS_POINTER, address(bias))?;
+            self.set(descriptor, Attribute::CUBLASLT_MATMUL_DESC_BIAS_POINTER, address(bias))?;
         }
         if let Some(Operand { start, .. }) = fused.preactivation {
             let attribute = Attribute::CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER;
-            self.set(description, attribute, address(start))?;
+            self.set(descriptor, attribute, address(start))?;
         }
         Ok(())
     }
 
-    fn set<T>(&self, description: &Owned<Description>, name: Attribute, value: T) -> Result<()> {
-        let (set, value) = (self.library.cublasLtMatmulDescSetAttribute, ptr::from_ref(&value));
+    fn set<T>(&self, descriptor: &Owned<Descriptor>, name: Attribute, value: T) -> Result<()> {
+        let set = self.library.cublasLtMatmulDescSetAttribute;
+        let value = ptr::from_ref(&value);
         // SAFETY: the value has that size, which cuBLASLt checks against the attribute's.
-        check(DESCRIBE, unsafe { set(description.0, name, value.cast(), size_of::<T>()) })
+        check(DESCRIBE, unsafe { set(descriptor.0, name, value.cast(), size_of::<T>()) })
     }
 
     fn layout(&self, matrix: Operand<Region>, [rows, columns]: [i32; 2]) -> Result<Owned<Layout>> {
         let [lines, len] = if matrix.transposed { [columns, rows] } else { [rows, columns] };
-        let (create, dtype) = (self.library.cublasLtMatrixLayoutCreate, data_type(matrix.dtype));
+        let create = self.library.cublasLtMatrixLayoutCreate;
+        let dtype = data_type(matrix.dtype);
         let mut raw = ptr::null_mut();
         // SAFETY: the pointer is to a live descriptor.
         let status =
@@ -268,29 +264,42 @@ impl BlasLt {
         check(DESCRIBE, unsafe { (self.library.cublasLtMatmulPreferenceCreate)(&mut raw) })?;
         let preference = Owned(raw, self.library.cublasLtMatmulPreferenceDestroy);
         let bytes = self.workspace_bytes as u64;
-        self.wish(&preference, Wish::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, bytes)?;
+        self.prefer(
+            &preference,
+            PreferenceAttribute::CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+            bytes,
+        )?;
         // The other schemes add the parts of a split product in the result's type, perhaps 16 bits.
         let scheme = sys::cublasLtReductionScheme_t::CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE;
-        self.wish(&preference, Wish::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, scheme)?;
+        self.prefer(
+            &preference,
+            PreferenceAttribute::CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+            scheme,
+        )?;
 
         let names = [
-            Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
-            Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
-            Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
-            Wish::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
+            PreferenceAttribute::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
+            PreferenceAttribute::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
+            PreferenceAttribute::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES,
+            PreferenceAttribute::CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES,
         ];
         for (name, (matrix, _)) in names.into_iter().zip(fused.matrices()) {
             let row_bytes = matrix.leading as u64 * matrix.dtype.size() as u64;
             let bits =
                 least_aligned_address(matrix.start, matrix.dtype) | row_bytes | ALIGNMENT as u64;
-            self.wish(&preference, name, 1u32 << bits.trailing_zeros())?;
+            self.prefer(&preference, name, 1u32 << bits.trailing_zeros())?;
         }
         Ok(preference)
     }
 
-    fn wish<T>(&self, preference: &Owned<Preference>, name: Wish, value: T) -> Result<()> {
-        let (set, value) =
-            (self.library.cublasLtMatmulPreferenceSetAttribute, ptr::from_ref(&value));
+    fn prefer<T>(
+        &self,
+        preference: &Owned<Preference>,
+        name: PreferenceAttribute,
+        value: T,
+    ) -> Result<()> {
+        let set = self.library.cublasLtMatmulPreferenceSetAttribute;
+        let value = ptr::from_ref(&value);
         // SAFETY: the value has that size, which cuBLASLt checks against the attribute's.
         check(DESCRIBE, unsafe { set(preference.0, name, value.cast(), size_of::<T>()) })
     }

@@ -105,12 +105,12 @@ impl Nvrtc {
         match compiled {
             Ok(()) => Ok((program.image(target).map_err(failure)?, log)),
             Err(cause) => {
-                let error =
+                let mut error =
                     error!(Device, "the kernel `{name}` did not compile ({})", describe(cause));
-                Err(log
-                    .lines()
-                    .filter(|line| !line.is_empty())
-                    .fold(error, |e, line| e.detail(line)))
+                for line in log.lines().filter(|line| !line.is_empty()) {
+                    error = error.detail(line);
+                }
+                Err(error)
             }
         }
     }
@@ -119,8 +119,10 @@ impl Nvrtc {
 fn nearest_targets(supported: &[i32], architecture: i32) -> Option<Vec<Target>> {
     let known = supported.iter().copied().filter(|&known| known <= architecture).max()?;
     // A cubin runs on later GPUs of its own generation.
-    let cubin = (known / 10 == architecture / 10).then_some(Target::Cubin(known));
-    Some(cubin.into_iter().chain([Target::Ptx(known)]).collect())
+    if known / 10 == architecture / 10 {
+        return Some(vec![Target::Cubin(known), Target::Ptx(known)]);
+    }
+    Some(vec![Target::Ptx(known)])
 }
 
 fn failure(cause: Status) -> crate::Error {

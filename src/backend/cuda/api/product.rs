@@ -1,5 +1,10 @@
 //! A matrix product, as cuBLAS and cuBLASLt are given it.
 
+use std::ffi::c_void;
+use std::ptr;
+
+use cudarc::cublas::sys::cublasOperation_t as Operation;
+
 use crate::array::DType;
 
 /// cuBLAS cannot see listed addresses when it picks a kernel, which may then use vectors this wide.
@@ -32,4 +37,20 @@ pub struct Operand<A> {
     pub transposed: bool,
     pub leading: i32,
     pub batch_stride: i64,
+}
+
+impl<A> Operand<A> {
+    pub(super) fn operation(&self) -> Operation {
+        if self.transposed { Operation::CUBLAS_OP_T } else { Operation::CUBLAS_OP_N }
+    }
+}
+
+/// The addresses of alpha and beta, in the type that operands of `dtype` are computed in. Alpha is
+/// 1, and so is beta if the product `adds` to a matrix. Otherwise it is 0.
+pub(super) fn alpha_and_beta(dtype: DType, adds: bool) -> [*const c_void; 2] {
+    fn addresses<T>([zero, one]: &'static [T; 2], adds: bool) -> [*const c_void; 2] {
+        let beta = if adds { one } else { zero };
+        [ptr::from_ref(one).cast(), ptr::from_ref(beta).cast()]
+    }
+    if dtype == DType::F64 { addresses(&[0f64, 1.0], adds) } else { addresses(&[0f32, 1.0], adds) }
 }

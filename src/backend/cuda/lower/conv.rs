@@ -5,7 +5,7 @@
 //! the other two factors.
 
 use super::gemm;
-use super::patches::{self, Kept, Patches};
+use super::patches::{self, PatchCache, Patches};
 use super::template::Volumes;
 use crate::backend::cuda::lowering::Lowering;
 use crate::backend::cuda::rows;
@@ -13,9 +13,9 @@ use crate::error::Result;
 use crate::plan::{Conv, Epilogue, Gemm, Matrix, Region};
 use crate::primitive::ConvPass;
 
-pub(super) fn lower(lowering: &mut Lowering, conv: &Conv, all_kept: &mut Kept) -> Result<()> {
-    let kept = all_kept.patches(lowering, conv)?;
-    let room = lowering.limits.unfolded_bytes - all_kept.bytes;
+pub(super) fn lower(lowering: &mut Lowering, conv: &Conv, cache: &mut PatchCache) -> Result<()> {
+    let kept = cache.patches(lowering, conv)?;
+    let room = lowering.limits.unfolded_bytes - cache.bytes;
     if !sums_images(conv) || !sums_are_small(lowering, conv) {
         return lower_in_chunks(lowering, conv, kept, room);
     }
@@ -43,7 +43,8 @@ fn lower_in_chunks(
 
     let per_image = shape.patches + if sums_images { shape.output } else { 0 };
     let capacity = (room / (per_image * dtype.size())).max(1);
-    let (sets, images) = ((capacity / conv.images).clamp(1, conv.sets), capacity.min(conv.images));
+    let sets = (capacity / conv.images).clamp(1, conv.sets);
+    let images = capacity.min(conv.images);
     let unfolded = if kept.is_some() { 0 } else { sets * images * shape.patches };
     let scratch = lowering.scratch(dtype, unfolded);
     let gathered = sums_images.then(|| lowering.scratch(dtype, sets * images * shape.output));
@@ -73,12 +74,11 @@ fn lower_in_chunks(
                 None => patches::unfold(lowering, &chunk, scratch)?,
             };
             let patches = side_by_side(&chunk, patches);
-            match gathered {
-                Some(gathered) => {
-                    sum_over_images(lowering, &chunk, patches, gathered, first_image > 0)
-                }
-                None => multiply(lowering, &chunk, patches),
-            }?;
+            if let Some(gathered) = gathered {
+                sum_over_images(lowering, &chunk, patches, gathered, first_image > 0)?;
+            } else {
+                multiply(lowering, &chunk, patches)?;
+            }
         }
         if let Some(total) = total {
             rows::copy(lowering, total, weight, &[(shape.weight, 1)])?;

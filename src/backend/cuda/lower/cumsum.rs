@@ -26,7 +26,7 @@ pub(super) fn lower(lowering: &mut Lowering, cumsum: &Cumsum) -> Result<()> {
 
     let threads = line_threads * segments;
     let scan = |lowering: &mut Lowering, result: Option<Region>, totals: Option<Region>| {
-        let [result, totals] = [result, totals].map(|region| region.map_or(0.into(), Into::into));
+        let [result, totals] = [result, totals].map(Argument::pointer_or_null);
         let sizes = [extent, inner, segment, threads].map(Argument::from);
         Template::new(files::CUMSUM, dtype, threads.max(2 * outer * extent * inner))
             .constant("LANES", lanes)
@@ -35,7 +35,8 @@ pub(super) fn lower(lowering: &mut Lowering, cumsum: &Cumsum) -> Result<()> {
     if segments == 1 {
         return scan(lowering, Some(result), None);
     }
-    let [totals, running] = [(); 2].map(|()| lowering.scratch(dtype, outer * segments * inner));
+    let totals = lowering.scratch(dtype, outer * segments * inner);
+    let running = lowering.scratch(dtype, outer * segments * inner);
     scan(lowering, None, Some(totals))?;
     lower(lowering, &Cumsum { extent: segments, input: totals, result: running, ..*cumsum })?;
     scan(lowering, Some(result), Some(running))

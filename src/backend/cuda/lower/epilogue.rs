@@ -16,7 +16,7 @@ pub(super) fn lower(lowering: &mut Lowering, gemm: &Gemm) -> Result<()> {
     let mut rest = gemm.clone();
     let overwritten = rest.epilogue.addend.take_if(|addend| is_in_place(lowering, addend, &gemm.c));
     if let Some(addend) = &overwritten {
-        lowering.inherit(gemm.c.start.buffer, addend.start.buffer);
+        lowering.alias(gemm.c.start.buffer, addend.start.buffer);
     }
     for (piece, adds) in pieces(lowering, gemm) {
         multiply(lowering, &piece, adds || overwritten.is_some())?;
@@ -28,8 +28,8 @@ pub(super) fn lower(lowering: &mut Lowering, gemm: &Gemm) -> Result<()> {
     if suits_cublas_lt(lowering, gemm)
         && let Some(fused) = fused(lowering, gemm)
     {
-        let apart = lowering.take_commands(first);
-        lowering.commands.push(Command::FusedProduct(Box::new(fused), apart));
+        let unfused = lowering.take_commands(first);
+        lowering.commands.push(Command::FusedProduct(Box::new(fused), unfused));
     }
     Ok(())
 }

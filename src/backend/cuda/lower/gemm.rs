@@ -28,9 +28,10 @@ const TILE: usize = THREADS.isqrt();
 /// Leaves out the epilogue. Also takes batch axes of extent 1, and an `F32` result for 16-bit operands.
 pub(super) fn multiply(lowering: &mut Lowering, gemm: &Gemm, accumulate: bool) -> Result<()> {
     if let Some(pieces) = long_lines::pieces(lowering, gemm) {
-        return pieces
-            .iter()
-            .try_for_each(|(piece, adds)| multiply(lowering, piece, accumulate || *adds));
+        for (piece, adds) in pieces {
+            multiply(lowering, &piece, accumulate || adds)?;
+        }
+        return Ok(());
     }
     let mut axes = batch_axes(gemm);
     axes.sort_by_key(|axis| Reverse(axis.extent));
@@ -46,8 +47,10 @@ pub(super) fn multiply(lowering: &mut Lowering, gemm: &Gemm, accumulate: bool) -
     if calls > MANY_CALLS && work < SMALL_CALL && axes.len() <= 3 {
         return launch_small(lowering, gemm, &axes, accumulate);
     }
-    all_offsets(looped)
-        .try_for_each(|offsets| call_strided(lowering, gemm, batched, offsets, accumulate))
+    for offsets in all_offsets(looped) {
+        call_strided(lowering, gemm, batched, offsets, accumulate)?;
+    }
+    Ok(())
 }
 
 /// The offsets in `a`, `b` and `c` at each index of these axes.

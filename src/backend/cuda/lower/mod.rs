@@ -17,7 +17,7 @@ mod template;
 mod weighted_product;
 mod zero_rows;
 
-use self::patches::Kept;
+use self::patches::PatchCache;
 use self::zero_rows::ZeroRows;
 use super::api::Dimensions;
 use super::batch;
@@ -31,17 +31,18 @@ use crate::plan::{Call, Plan, Region, Step};
 use crate::primitive::UserKernel;
 
 pub(super) fn lower(plan: &Plan, limits: Limits, tf32: bool) -> Result<Lowering> {
-    let (mut lowering, mut kept) = (Lowering::new(plan, limits, tf32), Kept::new(&plan.steps));
+    let mut lowering = Lowering::new(plan, limits, tf32);
+    let mut patches = PatchCache::new(&plan.steps);
     for step in &plan.steps {
-        lower_step(&mut lowering, step, &mut kept)?;
+        lower_step(&mut lowering, step, &mut patches)?;
         lowering.end_step();
-        kept.note_writes(step);
+        patches.note_writes(step);
     }
     batch::join_launches(&mut lowering, &plan.steps);
     Ok(lowering)
 }
 
-fn lower_step(lowering: &mut Lowering, step: &Step, kept: &mut Kept) -> Result<()> {
+fn lower_step(lowering: &mut Lowering, step: &Step, patches: &mut PatchCache) -> Result<()> {
     match step {
         Step::Rows(program) => match ZeroRows::of(lowering, program) {
             Some(zeroing) => zeroing.lower(lowering),
@@ -51,7 +52,7 @@ fn lower_step(lowering: &mut Lowering, step: &Step, kept: &mut Kept) -> Result<(
         Step::Attention(step) => attention::lower(lowering, step),
         Step::WeightedProduct(step) => weighted_product::lower(lowering, step),
         Step::Conv(conv) if depthwise::suits(conv) => depthwise::lower(lowering, conv),
-        Step::Conv(conv) => conv::lower(lowering, conv, kept),
+        Step::Conv(conv) => conv::lower(lowering, conv, patches),
         Step::MaxPool(pool) => pool::lower_max(lowering, pool),
         Step::Unpool(unpool) => pool::lower_unpool(lowering, unpool),
         Step::ScatterAdd(scatter) => scatter::lower(lowering, scatter),

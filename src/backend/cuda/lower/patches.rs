@@ -1,4 +1,5 @@
-//! A convolution's input unfolded into patches, and kept for its weight gradient where there is room.
+//! Im2col: a convolution's input unfolded into patches, which are kept for its weight gradient
+//! where there is room.
 
 use std::collections::HashMap;
 
@@ -43,19 +44,21 @@ impl Origin {
     /// `None` for a pass that does not always unfold its input.
     fn of(conv: &Conv) -> Option<Self> {
         let &Conv { pass, sets, images, input_channels: channels, windows, input, .. } = conv;
-        (pass != ConvPass::InputGradient && !depthwise::suits(conv) && !is_pointwise(conv))
-            .then_some(Self { input, images: sets * images, channels, windows })
+        if pass == ConvPass::InputGradient || depthwise::suits(conv) || is_pointwise(conv) {
+            return None;
+        }
+        Some(Self { input, images: sets * images, channels, windows })
     }
 }
 
-/// The patches that several steps of a plan read.
-pub(super) struct Kept {
+/// Keeps the patches that several steps of a plan read.
+pub(super) struct PatchCache {
     readers: HashMap<Origin, usize>,
     unfolded: HashMap<Origin, Patches>,
     pub bytes: usize,
 }
 
-impl Kept {
+impl PatchCache {
     pub fn new(steps: &[Step]) -> Self {
         let mut readers = HashMap::new();
         for step in steps {
@@ -80,10 +83,12 @@ impl Kept {
     /// Those kept take at most half of the memory for unfolding.
     pub fn patches(&mut self, lowering: &mut Lowering, conv: &Conv) -> Result<Option<Patches>> {
         let Some(origin) = Origin::of(conv) else { return Ok(None) };
-        let (dtype, len) = (lowering.dtype(conv.input.buffer), Patches::len(conv));
-        let later = self.readers.entry(origin).and_modify(|readers| *readers -= 1).or_default();
+        let dtype = lowering.dtype(conv.input.buffer);
+        let len = Patches::len(conv);
+        let later_readers = self.readers.get_mut(&origin).expect("`new` counted this step");
+        *later_readers -= 1;
         let fits = self.bytes + len * dtype.size() <= lowering.limits.unfolded_bytes / 2;
-        if *later > 0 && fits && !self.unfolded.contains_key(&origin) {
+        if *later_readers > 0 && fits && !self.unfolded.contains_key(&origin) {
             self.bytes += len * dtype.size();
             let start = lowering.lasting_scratch(dtype, len);
             self.unfolded.insert(origin, unfold(lowering, conv, start)?);

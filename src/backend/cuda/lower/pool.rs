@@ -1,6 +1,7 @@
 //! Max pooling and its transpose.
 
 use super::template::{Planes, Template, Volumes};
+use crate::backend::cuda::commands::Argument;
 use crate::backend::cuda::lowering::Lowering;
 use crate::backend::cuda::source::files;
 use crate::error::Result;
@@ -12,7 +13,7 @@ pub(super) fn lower_max(lowering: &mut Lowering, pool: &MaxPool) -> Result<()> {
     let volumes = Volumes::of(windows);
     let planes =
         Planes { count, bytes_read: volumes.input * dtype.size(), results: volumes.output };
-    let arguments = [input.into(), values.into(), indices.map_or(0.into(), Into::into)];
+    let arguments = [input.into(), values.into(), Argument::pointer_or_null(indices)];
     let template = Template::new(files::MAX_POOL, dtype, volumes.reach_over(count));
     template.windows(windows).launch_over_planes(lowering, planes, &arguments)
 }

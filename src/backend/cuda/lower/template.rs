@@ -8,7 +8,7 @@ use crate::backend::cuda::limits::WARP;
 use crate::backend::cuda::lowering::Lowering;
 use crate::backend::cuda::source::{self, File, Source, c_type, files};
 use crate::error::Result;
-use crate::primitive::Window;
+use crate::primitive::{Window, volumes};
 
 /// `THREADS` in a hand-written kernel, unless it is given another number.
 pub(super) const THREADS: usize = 256;
@@ -125,14 +125,9 @@ pub(super) struct Volumes {
 
 impl Volumes {
     pub fn of(windows: &[Window; Window::MAX_AXES]) -> Self {
-        let volume = |extent: fn(&Window) -> usize| windows.iter().map(extent).product();
+        let [input, output, taps] = volumes(windows);
         let reach = |w: &Window| w.input + w.padding + w.output * w.stride + w.taps * w.dilation;
-        Self {
-            input: volume(|window| window.input),
-            output: volume(|window| window.output),
-            taps: volume(|window| window.taps),
-            reach: windows.iter().map(reach).sum(),
-        }
+        Self { input, output, taps, reach: windows.iter().map(reach).sum() }
     }
 
     /// What an `Index` must hold to address this many planes.

@@ -26,11 +26,12 @@ pub(super) struct ZeroRows {
 impl ZeroRows {
     /// Recognises a program that does this and nothing else.
     pub fn of(lowering: &Lowering, program: &RowProgram) -> Option<Self> {
-        let (&[rows, len], [Sink::Element(store, result)], [_, _, _, _]) =
-            (&program.extents()[..], &program.sinks[..], &program.values[..])
-        else {
+        let [rows, len] = program.extents()[..] else { return None };
+        let [Sink::Element(store, result)] = &program.sinks[..] else { return None };
+        // Two loads, a constant and the select.
+        if program.values.len() != 4 {
             return None;
-        };
+        }
         let instruction = |id: ValueId| &program.values[id.0].instruction;
         let &Instruction::Select(flag, a, b) = instruction(*result) else { return None };
         let (flags, load, constant, dropped) = match [flag, a, b].map(instruction) {
@@ -55,9 +56,12 @@ impl ZeroRows {
             && store.position.strides == [len as isize, 1]
             && flags.position.strides == [1, 0]
             && len >= LEAST_LEN;
+        if !suits {
+            return None;
+        }
         let start =
             |access: &Access| Region { buffer: access.buffer, offset: access.position.offset };
-        suits.then(|| Self {
+        Some(Self {
             input: start(load),
             result: start(store),
             flags: start(flags),
@@ -71,7 +75,7 @@ impl ZeroRows {
         let Self { input, result, flags, rows, len, dropped } = self;
         let blocks = len.div_ceil(STEPS * THREADS);
         if result.buffer != input.buffer {
-            lowering.inherit(result.buffer, input.buffer);
+            lowering.alias(result.buffer, input.buffer);
         }
         let arguments =
             [result.into(), flags.into(), len.into(), blocks.into(), usize::from(dropped).into()];

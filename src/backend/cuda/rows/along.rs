@@ -24,7 +24,8 @@ use crate::primitive::Binary;
 /// A block with column sinks goes down the rows at least this many times, if there are enough.
 const MIN_ROUNDS: usize = 4;
 
-/// The place of lane `j`'s element in the arrays of [`Walk::Shared`]. Each is only ever touched by one thread.
+/// The place of lane `j`'s element in the arrays of [`Walk::Shared`]. Each place is only ever
+/// touched by one thread.
 fn cell(j: &str) -> String {
     format!("base + (k * WIDTH + {j}) * LANES + lane")
 }
@@ -49,9 +50,8 @@ pub(super) fn lower(
     }
 
     let last = flow.passes.len() - 1;
-    let is_launch = |&stage: &usize| {
-        stage == last || matches!(walk, Walk::Split(_)) && !flow.passes[stage].is_empty()
-    };
+    let is_split = matches!(walk, Walk::Split(_));
+    let is_launch = |&stage: &usize| stage == last || (is_split && !flow.passes[stage].is_empty());
     for stage in (0..=last).filter(is_launch) {
         let signature = Signature::new(program, Signature::domain_counters(program));
         let body = Body::new(lowering, program, flow, vectors, signature);
@@ -109,11 +109,9 @@ impl Kernel<'_> {
             flow.passes[last_stage].reductions.iter().for_each(|r| self.store_partial(r));
         }
         if last_stage + 1 == flow.passes.len() {
-            self.body.store_rows(if is_split {
-                "lane == 0 && tile == 0"
-            } else {
-                "lane == 0 && live"
-            });
+            let is_first_thread =
+                if is_split { "lane == 0 && tile == 0" } else { "lane == 0 && live" };
+            self.body.store_rows(is_first_thread);
         }
         if !self.columns.sinks.is_empty() {
             self.close_rows();
@@ -150,7 +148,7 @@ impl Kernel<'_> {
                 );
                 size.rows * tiles
             }
-            _ if self.columns.sinks.is_empty() => {
+            Walk::Registers | Walk::Shared(_) | Walk::Streamed if self.columns.sinks.is_empty() => {
                 self.body.signature.counts(&[("rows", size.rows)]);
                 emit!(
                     self.body,
@@ -159,7 +157,7 @@ impl Kernel<'_> {
                 );
                 size.rows.div_ceil(threads / lanes)
             }
-            _ => {
+            Walk::Registers | Walk::Shared(_) | Walk::Streamed => {
                 self.open_rows(size);
                 size.groups * self.columns.parts
             }
@@ -167,7 +165,7 @@ impl Kernel<'_> {
 
         if let Some(position) = &vectors.ragged {
             let mut strides = position.strides.clone();
-            strides.last_mut().into_iter().for_each(|stride| *stride = 0);
+            *strides.last_mut().expect("ragged vectors lie along an axis") = 0;
             let start = self.body.signature.position(&strides);
             self.body.signature.counts(&[("phase", position.offset % vectors.width)]);
             emit!(self.body, "const int shift = (phase + {start}) & (WIDTH - 1);");
@@ -251,10 +249,10 @@ impl Kernel<'_> {
         let range = match self.schedule.walk {
             Walk::Elementwise | Walk::Registers => return statements(&mut self.body),
             Walk::Split(_) => "base = tile * CHUNK; base < columns + shift; base += tiles * CHUNK",
-            _ if is_backwards => {
+            Walk::Shared(_) | Walk::Streamed if is_backwards => {
                 "base = (columns + shift - 1) / CHUNK * CHUNK; base >= 0; base -= CHUNK"
             }
-            _ => "base = 0; base < columns + shift; base += CHUNK",
+            Walk::Shared(_) | Walk::Streamed => "base = 0; base < columns + shift; base += CHUNK",
         };
         emit!(self.body, "#pragma unroll 1\nfor (Index {range}) {{");
         statements(&mut self.body);
@@ -263,7 +261,8 @@ impl Kernel<'_> {
 
     fn walk(&mut self, stage: usize, pass: &Pass) {
         pass.reductions.iter().for_each(|reduction| self.start(reduction));
-        let (schedule, header) = (self.schedule, self.slot_header());
+        let schedule = self.schedule;
+        let header = self.slot_header();
         let mut values = pass.values.clone();
         if schedule.walk == Walk::Registers {
             values.retain(|&id| self.computed.insert(id));
@@ -407,8 +406,8 @@ fn accumulate(body: &mut Body, reduction: &RowReduction) {
 
 /// The running result of a column sink, at slot `k` and lane `j`.
 fn column_total(schedule: &Schedule, sink: usize) -> String {
-    match schedule.walk {
-        Walk::Shared(_) => format!("total{sink}[{}]", cell("j")),
-        _ => format!("total{sink}[k][j]"),
+    if let Walk::Shared(_) = schedule.walk {
+        return format!("total{sink}[{}]", cell("j"));
     }
+    format!("total{sink}[k][j]")
 }

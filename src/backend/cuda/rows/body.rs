@@ -36,8 +36,16 @@ impl<'a> Body<'a> {
         vectors: &'a Vectors,
         signature: Signature,
     ) -> Self {
-        let (code, copies, tiled) = Default::default();
-        Self { lowering, program, flow, vectors, signature, code, copies, tiled }
+        Self {
+            lowering,
+            program,
+            flow,
+            vectors,
+            signature,
+            code: Code::default(),
+            copies: HashMap::new(),
+            tiled: HashMap::new(),
+        }
     }
 
     pub fn c_type(&self, id: ValueId) -> &'static str {
@@ -57,7 +65,8 @@ impl<'a> Body<'a> {
     }
 
     pub fn expression(&mut self, id: ValueId) -> String {
-        let (value, scope) = (&self.program.values[id.0], self.flow.scopes[id.0]);
+        let value = &self.program.values[id.0];
+        let scope = self.flow.scopes[id.0];
         let inside = match scope {
             Scope::Outer => "live",
             Scope::Slot => "mask.any()",

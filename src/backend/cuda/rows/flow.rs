@@ -64,16 +64,22 @@ impl Flow {
                         online: None,
                     };
                     let known = Known { scopes: &flow.scopes, stages: &flow.stages };
-                    let earlier = online::in_earlier_pass(&known, program, &plain);
-                    let reduction = earlier.filter(|_| online).unwrap_or(plain);
-                    let shift = reduction.online.map(|online| online.shift);
-                    let corrections = shift.into_iter().chain(reduction.scale.map(|(_, id)| id));
-                    let stages = corrections.map(|id| flow.stages[id.0]);
-                    let stage = stages.fold(reduction.pass(&flow.stages) + 1, usize::max);
+                    let reduction = if online {
+                        online::in_earlier_pass(&known, program, &plain).unwrap_or(plain)
+                    } else {
+                        plain
+                    };
+                    let stage = reduction.result_stage(&flow.stages);
                     reductions.push(reduction);
                     (Scope::Outer, stage)
                 }
-                _ => (scope, stage),
+                Instruction::Constant(_)
+                | Instruction::Unary(..)
+                | Instruction::Binary(..)
+                | Instruction::Compare(..)
+                | Instruction::Select(..)
+                | Instruction::Cast(..)
+                | Instruction::Check { .. } => (scope, stage),
             };
             flow.scopes.push(scope);
             flow.stages.push(stage);
@@ -103,9 +109,9 @@ impl Flow {
         // A store may overwrite what was loaded, so none comes before the last pass that loads.
         let point_sinks =
             program.sinks.iter().enumerate().filter(|(_, s)| !matches!(s, Sink::Row(..)));
-        let last = (point_sinks.clone().map(|(_, sink)| stage(sink.value())))
-            .chain(roots.iter().rposition(|roots| !roots.is_empty()))
-            .fold(0, usize::max);
+        let last_busy = roots.iter().rposition(|roots| !roots.is_empty()).unwrap_or(0);
+        let sink_stages = point_sinks.clone().map(|(_, sink)| stage(sink.value()));
+        let last = sink_stages.fold(last_busy, usize::max);
         for (index, sink) in point_sinks {
             let pass = if let Sink::Element(..) = sink { last } else { stage(sink.value()) };
             passes[pass].sinks.push(index);

@@ -13,7 +13,8 @@ pub(super) enum Scope {
     Lane,
 }
 
-/// A reduction along rows. Only [`in_earlier_pass`](super::online::in_earlier_pass) sets the last four fields.
+/// A reduction along rows. Only [`in_earlier_pass`](super::online::in_earlier_pass) sets the last
+/// four fields.
 #[derive(Clone, Debug)]
 pub(super) struct RowReduction {
     pub result: ValueId,
@@ -33,6 +34,18 @@ impl RowReduction {
     /// The first pass that can take it, given the stage of each value.
     pub fn pass(&self, stages: &[usize]) -> usize {
         self.inputs().map(|id| stages[id.0]).fold(0, usize::max)
+    }
+
+    /// The first stage at which its result can be had: after its pass, with any shift and scale.
+    pub fn result_stage(&self, stages: &[usize]) -> usize {
+        let mut stage = self.pass(stages) + 1;
+        if let Some(Online { shift, .. }) = self.online {
+            stage = stage.max(stages[shift.0]);
+        }
+        if let Some((_, scale)) = self.scale {
+            stage = stage.max(stages[scale.0]);
+        }
+        stage
     }
 
     /// What is needed at each point.

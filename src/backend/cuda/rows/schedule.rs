@@ -66,7 +66,9 @@ impl Schedule {
         let flow = Flow::new(program, vectors, program.groups.len() + program.rows.len(), online);
         let slots = match walk {
             Walk::Registers => vectors.per_row(Size::of(program).columns).div_ceil(lanes),
-            _ => slots_in_flight(program, &flow, vectors),
+            Walk::Elementwise | Walk::Shared(_) | Walk::Streamed | Walk::Split(_) => {
+                slots_in_flight(program, &flow, vectors)
+            }
         };
         // A deeper block combines more rows before it stores its part of a column's result.
         let threads = lanes.max(if has_column_sinks(program) { 256 } else { 128 });
@@ -90,9 +92,12 @@ impl Schedule {
         // A running result belongs to a column, so its vectors cannot shift from row to row.
         let vectors = Vectors::choose(lowering, program, !has_column_sinks);
         if let Some(schedule) = Self::in_registers(program, &vectors) {
-            let wastes_sectors = schedule.wastes_sectors(lowering, program);
-            let tiled = wastes_sectors.then(|| Self::tiled(lowering, program)).flatten();
-            return Some(tiled.unwrap_or(schedule));
+            if schedule.wastes_sectors(lowering, program)
+                && let Some(tiled) = Self::tiled(lowering, program)
+            {
+                return Some(tiled);
+            }
+            return Some(schedule);
         }
         // Two kernels that read vectors do better than one that cannot.
         let is_narrow = vectors.width < Vectors::widest(lowering, program);

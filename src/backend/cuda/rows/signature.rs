@@ -155,7 +155,14 @@ fn reach(program: &RowProgram) -> usize {
         Instruction::Gather { table, stride, extent, .. } => {
             span(&table.position) + stride.unsigned_abs() * extent
         }
-        _ => 0,
+        Instruction::Constant(_)
+        | Instruction::Unary(..)
+        | Instruction::Binary(..)
+        | Instruction::Compare(..)
+        | Instruction::Select(..)
+        | Instruction::Cast(..)
+        | Instruction::Check { .. }
+        | Instruction::Reduce(..) => 0,
     });
     let of_sinks = program.sinks.iter().map(Sink::access).map(|access| span(&access.position));
     of_values.chain(of_sinks).fold(Size::of(program).points(), usize::max)

@@ -60,12 +60,13 @@ impl Body<'_> {
             if let Some(read) = self.declare_vector(id) {
                 early.push((Scope::Slot, read));
                 let unpack = format!("v{0}[k][j] = widen(packed{0}[k].elements[j]);", id.0);
-                if is_needed_early { &mut early } else { &mut late }.push((Scope::Lane, unpack));
+                let statements = if is_needed_early { &mut early } else { &mut late };
+                statements.push((Scope::Lane, unpack));
             } else {
                 let expression = self.copy_or_expression(id);
-                let statement =
-                    (self.flow.scopes[id.0], format!("{} = {expression};", self.name(id)));
-                if is_read || is_needed_early { &mut early } else { &mut late }.push(statement);
+                let assignment = format!("{} = {expression};", self.name(id));
+                let statements = if is_read || is_needed_early { &mut early } else { &mut late };
+                statements.push((self.flow.scopes[id.0], assignment));
             }
         }
 
@@ -122,10 +123,13 @@ impl Body<'_> {
         Some(format!("packed{}[k].{method}({address}, mask);", id.0))
     }
 
+    /// The address of the current vector, if it can be accessed whole.
     fn address(&mut self, access: &Access) -> Option<String> {
-        self.vectors.are_aligned(&access.position).then(|| {
-            format!("{} + {}", self.pointer(access), self.position(&access.position, Scope::Slot))
-        })
+        if !self.vectors.are_aligned(&access.position) {
+            return None;
+        }
+        let pointer = self.pointer(access);
+        Some(format!("{pointer} + {}", self.position(&access.position, Scope::Slot)))
     }
 
     /// Opens a block in which the array `lanes` holds `expression` for each lane.

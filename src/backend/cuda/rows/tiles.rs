@@ -129,7 +129,8 @@ impl Body<'_> {
             let access = loaded(self.program, load).expect("only loads have tiles");
             let name = load.0;
             let stored = c_type(self.lowering.dtype(access.buffer));
-            let (pointer, stride) = (self.pointer(access), self.signature.stride(stride));
+            let pointer = self.pointer(access);
+            let stride = self.signature.stride(stride);
             let position = self.position(&access.position, Scope::Slot);
             let start = shared_bytes(&tiles[..index]) / MAX_BYTES;
             let is_row_value = self.flow.scopes[load.0] == Scope::Outer;
@@ -152,10 +153,11 @@ impl Body<'_> {
                  }}"
             );
             let element = format!("widen(tile{name}.at({cell}))");
-            match is_row_value {
-                true => self.copies.insert(load, format!("live ? {element} : 0")),
-                false => self.tiled.insert(load, format!("(mask.any() ? {element} : 0)")),
-            };
+            if is_row_value {
+                self.copies.insert(load, format!("live ? {element} : 0"));
+            } else {
+                self.tiled.insert(load, format!("(mask.any() ? {element} : 0)"));
+            }
         }
         // Placing a tile waits for it to arrive, so all are fetched first.
         tiles.iter().for_each(|tile| emit!(self, "tile{}.place();", tile.load.0));

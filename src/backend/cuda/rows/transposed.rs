@@ -1,10 +1,8 @@
 //! Elementwise programs whose tensors are contiguous along two different axes.
 //!
 //! A block takes a tile of those two axes, and computes with neighbouring threads along `across`.
-//! An access that is contiguous along `down` is made with the threads turned the other way, and
-//! passes through shared memory.
-
-use std::mem;
+//! An access that is contiguous along `down` is *turned*: it is made with neighbouring threads along
+//! that axis, so that it coalesces, and passes through shared memory.
 
 use super::body::Body;
 use super::code::emit;
@@ -35,16 +33,16 @@ pub(super) struct Tiling {
 }
 
 impl Tiling {
+    /// The way round that turns fewer accesses. `None` if no access needs turning.
     pub fn of(program: &RowProgram) -> Option<Self> {
         let across = program.columns.len().checked_sub(1)?;
-        let mut tiling = (0..across)
+        let tiling = (0..across)
             .filter(|&down| program.columns[down] * program.columns[across] >= MIN_PLANE)
             .map(|down| Self { down, across })
             .find(|tiling| tiling.count_turned(program) > 0)?;
-        let turned = tiling.count_turned(program);
-        mem::swap(&mut tiling.down, &mut tiling.across);
-        if tiling.count_turned(program) >= turned {
-            mem::swap(&mut tiling.down, &mut tiling.across);
+        let swapped = Self { down: tiling.across, across: tiling.down };
+        if swapped.count_turned(program) < tiling.count_turned(program) {
+            return Some(swapped);
         }
         Some(tiling)
     }

@@ -26,15 +26,25 @@ impl Vectors {
         let streams = point_accesses(program).filter(|access| is_stream(access));
         let widest = Self::widest(lowering, program);
 
-        let whole = |width| innermost.is_multiple_of(width).then_some(Self { width, ragged: None });
-        let ragged = (streams.clone().next())
-            .filter(|_| may_be_ragged && program.columns.len() == 1)
-            .filter(|_| innermost >= MIN_RAGGED_COLUMNS)
-            .map(|first| Self { width: widest, ragged: Some(first.position.clone()) });
-        let narrower = [widest / 2, widest / 4].into_iter().filter(|&width| width > 1).map(whole);
-        ([whole(widest), ragged].into_iter().chain(narrower).flatten())
-            .find(|vectors| streams.clone().all(|access| vectors.are_aligned(&access.position)))
-            .unwrap_or(Self::SCALAR)
+        let mut candidates = Vec::new();
+        if innermost.is_multiple_of(widest) {
+            candidates.push(Self { width: widest, ragged: None });
+        }
+        if may_be_ragged
+            && program.columns.len() == 1
+            && innermost >= MIN_RAGGED_COLUMNS
+            && let Some(first) = streams.clone().next()
+        {
+            candidates.push(Self { width: widest, ragged: Some(first.position.clone()) });
+        }
+        for width in [widest / 2, widest / 4] {
+            if width > 1 && innermost.is_multiple_of(width) {
+                candidates.push(Self { width, ragged: None });
+            }
+        }
+        let suits =
+            |vectors: &Self| streams.clone().all(|access| vectors.are_aligned(&access.position));
+        candidates.into_iter().find(suits).unwrap_or(Self::SCALAR)
     }
 
     /// The width that a program gets when alignment is no obstacle.
@@ -53,12 +63,15 @@ impl Vectors {
     /// Whether each vector is contiguous and aligned at this position.
     pub fn are_aligned(&self, position: &Affine) -> bool {
         let Some((1, outer)) = position.strides.split_last() else { return false };
-        let ragged = self.ragged.as_ref();
-        let agree = |a: isize, b: Option<isize>| (a - b.unwrap_or(0)) % self.width as isize == 0;
-        let agrees_on = |(axis, &stride)| agree(stride, ragged.map(|r| r.strides[axis]));
-        self.width > 1
-            && agree(position.offset as isize, ragged.map(|r| r.offset as isize))
-            && outer.iter().enumerate().all(|(axis, stride): (usize, _)| agrees_on((axis, stride)))
+        if self.width == 1 {
+            return false;
+        }
+        let is_whole = |elements: isize| elements % self.width as isize == 0;
+        let Some(ragged) = &self.ragged else {
+            return is_whole(position.offset as isize) && outer.iter().copied().all(is_whole);
+        };
+        is_whole(position.offset as isize - ragged.offset as isize)
+            && outer.iter().zip(&ragged.strides).all(|(own, other)| is_whole(own - other))
     }
 
     /// The most vectors that a row touches.

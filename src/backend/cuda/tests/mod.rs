@@ -73,6 +73,7 @@ fn mismatch_beside(actual: &Array, expected: &Array, percentile: usize) -> Optio
 }
 
 fn assert_agree(cases: Vec<Case>) {
+    assert!(!cases.is_empty());
     let mut failures = Vec::new();
     for case in cases {
         let expected = finished(run(&mut Cpu::new(Settings::default()).unwrap(), &case));
@@ -80,12 +81,13 @@ fn assert_agree(cases: Vec<Case>) {
             let settings = Settings { separate_buffers, ..Settings::default() };
             let outcome = run(&mut Cuda::new(0, settings).unwrap(), &case);
             let outcome = outcome.unwrap_or_else(|error| panic!("{}: {error}", case.name));
-            for (index, (actual, expected)) in
-                finished(Ok(outcome)).iter().zip(&expected).enumerate()
-            {
-                let problem = mismatch_beside(actual, expected, case.term_percentile.unwrap_or(50));
-                failures
-                    .extend(problem.map(|text| format!("{}, output {index}: {text}", case.name)));
+            let actual = finished(Ok(outcome));
+            assert_eq!(actual.len(), expected.len(), "{}", case.name);
+            let percentile = case.term_percentile.unwrap_or(50);
+            for (index, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
+                if let Some(problem) = mismatch_beside(actual, expected, percentile) {
+                    failures.push(format!("{}, output {index}: {problem}", case.name));
+                }
             }
         }
     }

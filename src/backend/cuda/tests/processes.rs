@@ -6,6 +6,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::{env, fs};
 
+use super::fused_cases::{Heads, PLAIN, attention};
 use super::runtime::{REVERSE, user_kernel};
 use super::{cuda, finished, run, step_cases};
 use crate::array::DType;
@@ -37,6 +38,11 @@ fn child() {
             }
         }
         Ok("share") => super::assert_agree(step_cases::shared_operands()),
+        Ok("attend") => {
+            // Rows of 24 end within a tile, so that both whole and empty chunks are copied.
+            let heads = Heads { lengths: [20, 40], widths: [24, 24], ..PLAIN };
+            super::assert_agree(vec![attention(heads)]);
+        }
         Ok("choose") => {
             tracing_subscriber::fmt().without_time().init();
             println!("chose {}", crate::Device::auto());
@@ -47,7 +53,8 @@ fn child() {
             println!("{}", run(&mut cuda, &user_kernel(trap, 1)).unwrap_err());
             println!("{}", cuda.add_variable(&[0]).unwrap_err());
         }
-        _ => {}
+        Ok(unknown) => panic!("there is no role `{unknown}`"),
+        Err(_) => {}
     }
 }
 
@@ -76,7 +83,9 @@ fn the_cache_survives_concurrent_processes_and_damage() {
     let compile = || spawn("compile", |command| command.env("PERGRAD_CACHE_DIR", root.path()));
     let _ = [(); 3].map(|()| compile()).map(output);
     let entries = entries(&root.path().join("kernels"));
-    assert!(entries.len() >= 2 && entries.iter().all(|path| path.extension().is_none()));
+    assert!(entries.len() >= 2);
+    let is_draft = |path: &PathBuf| path.file_name().unwrap().to_string_lossy().starts_with('.');
+    assert!(!entries.iter().any(is_draft));
 
     let dates = || entries.iter().map(|path| fs::metadata(path).unwrap().modified().unwrap());
     let before: Vec<_> = dates().collect();
@@ -118,6 +127,13 @@ fn a_plan_runs_whether_or_not_cublas_can_be_captured() {
 #[ignore = "needs CUDA: use scripts/simulate"]
 fn an_rtx_5090_is_given_no_batch_that_shares_an_operand() {
     output(spawn("share", |command| command.env("PERGRAD_SIM_ARCHITECTURE", "120")));
+}
+
+/// Before `sm_80`, kernels copy tiles without `cp.async`, and round to `bf16` by hand.
+#[test]
+#[ignore = "needs CUDA: use scripts/simulate"]
+fn a_t4_runs_attention_in_bf16() {
+    output(spawn("attend", |command| command.env("PERGRAD_SIM_ARCHITECTURE", "75")));
 }
 
 /// Builds a library whose `functions` all fail with `status`, as a toolkit's stubs do.

@@ -103,7 +103,8 @@ impl<'a> Kernels<'a> {
         let blocks =
             self.step.heads() / group * keys.div_ceil(self.sizes.tiling(passes[0])?.kept());
         let wanted = (BLOCKS_PER_MULTIPROCESSOR * lowering.limits.multiprocessors).div_ceil(blocks);
-        let parts = group.div_ceil(group.div_ceil(wanted.min(MAX_PARTS)));
+        let heads_per_part = group.div_ceil(wanted.min(MAX_PARTS));
+        let parts = group.div_ceil(heads_per_part);
 
         let results = [(&gradients.k, width), (&gradients.v, value_width)];
         let [k, v] = results.map(|(result, width)| {

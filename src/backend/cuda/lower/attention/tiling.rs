@@ -130,17 +130,15 @@ impl Sizes {
 
     /// Of a thread's 255 registers, those that sums and scores can take before the assembler spills.
     fn registers(&self, pass: Pass) -> usize {
-        match (self.overhead, pass) {
-            (Overhead::Least, _) if !self.on_tensor_cores => 128,
-            _ if !self.on_tensor_cores => 96,
-            (Overhead::Least, Pass::KeyGradient { .. })
-                if self.width.max(self.value_width) <= 128 =>
-            {
-                192
-            }
-            (Overhead::Least, _) => 168,
-            (Overhead::Some, _) => 160,
-            (Overhead::Much, _) => 112,
+        if !self.on_tensor_cores {
+            return if self.overhead == Overhead::Least { 128 } else { 96 };
+        }
+        let is_key_gradient = matches!(pass, Pass::KeyGradient { .. });
+        match self.overhead {
+            Overhead::Least if is_key_gradient && self.width.max(self.value_width) <= 128 => 192,
+            Overhead::Least => 168,
+            Overhead::Some => 160,
+            Overhead::Much => 112,
         }
     }
 
