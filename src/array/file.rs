@@ -227,7 +227,8 @@ impl<'a> ArrayFile<'a> {
 
     /// The type and shape of one of [`names`](Self::names).
     pub fn ty(&self, name: &str) -> Result<TensorType> {
-        let (TensorInfo { dtype, shape, .. }, path) = (self.info(name), self.path.display());
+        let TensorInfo { dtype, shape, .. } = self.info(name);
+        let path = self.path.display();
         match DTYPES.iter().find(|(_, stored)| stored == dtype) {
             Some(&(dtype, _)) => TensorType::new(dtype, shape.as_slice()).checked(),
             None => Err(error!(Format, "`{name}` in {path} has the unsupported type {dtype}")),

@@ -104,8 +104,8 @@ impl Recycler {
     /// A spare for each size, where there is one. All other spares are freed.
     pub(super) fn take(&self, lens: impl Iterator<Item = usize> + Clone) -> Vec<Option<Storage>> {
         let wanted = lens.clone().filter(|&len| len >= LEAST_RECYCLED).collect();
-        let mut spares =
-            std::mem::replace(&mut *lock(&self.0), FreeList { spares: Vec::new(), wanted }).spares;
+        let empty = FreeList { spares: Vec::new(), wanted };
+        let FreeList { mut spares, .. } = std::mem::replace(&mut *lock(&self.0), empty);
         let spare = |len| {
             let place = spares.iter().position(|spare| spare.range.len() == len)?;
             Some(spares.swap_remove(place))

@@ -1,7 +1,7 @@
 //! Asking for gradients.
 
 use super::{GradientSource, GradientSources, differentiate};
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::graph::Tensor;
 
 impl<'g> Tensor<'g> {
@@ -54,7 +54,8 @@ impl<'g> Backward<'g> {
     /// Builds the gradients. Each has the type and shape of its source.
     #[track_caller]
     pub fn grad<S: GradientSources<'g>>(self, sources: S) -> S::Gradients {
-        let (graph, sources) = (self.outputs[0].0.graph, sources.list());
+        let graph = self.outputs[0].0.graph;
+        let sources = sources.list();
         let gradients = graph.try_op("grad", || {
             let outputs = graph.group(self.outputs.iter().map(|&(output, _)| output));
             let gradients = self.unordered(&sources)?;
@@ -68,24 +69,30 @@ impl<'g> Backward<'g> {
     pub(crate) fn unordered(&self, sources: &[GradientSource<'g>]) -> Result<Vec<Tensor<'g>>> {
         let graph = self.outputs[0].0.graph;
         let zeros = sources.iter().map(|source| source.zeros(graph)).collect::<Result<Vec<_>>>()?;
-        let seeded = self.outputs.iter().map(|&(output, seed)| {
+        let mut seeded = Vec::new();
+        for &(output, seed) in &self.outputs {
             let seed = seed.unwrap_or_else(|| output.full_like(1.0));
             graph.expect_unsealed(&[output, seed])?;
             output.expect_same_dtype(seed)?;
             let fits = seed.shape() == output.shape();
             ensure!(fits, Shape, "{seed:?} cannot be the gradient of {output:?}");
-            Ok((output, seed))
-        });
-        let gradients = differentiate(graph, &seeded.collect::<Result<Vec<_>>>()?, sources);
-        let settle = |((gradient, zeros), source): ((Option<_>, _), &GradientSource<'g>)| {
-            gradient.or(self.zeros_if_unconnected.then_some(zeros)).ok_or_else(|| {
-                error!(Unconnected, "no gradient reaches {}", source.name(graph)).help(
-                    "it is unused, or used only through `stop_gradient`, a comparison, an integer \
-                     or an assign;\n      if that is intended, leave it out, or ask `Backward` for \
-                     `zeros_if_unconnected(true)`",
-                )
-            })
-        };
-        gradients.into_iter().zip(zeros).zip(sources).map(settle).collect()
+            seeded.push((output, seed));
+        }
+        let mut gradients = Vec::new();
+        for (index, gradient) in differentiate(graph, &seeded, sources).into_iter().enumerate() {
+            gradients.push(match gradient {
+                Some(gradient) => gradient,
+                None if self.zeros_if_unconnected => zeros[index],
+                None => return Err(unconnected(&sources[index].name(graph))),
+            });
+        }
+        Ok(gradients)
     }
+}
+
+fn unconnected(source: &str) -> Error {
+    error!(Unconnected, "no gradient reaches {source}").help(
+        "it is unused, or used only through `stop_gradient`, a comparison, an integer or an assign;\n      \
+         if that is intended, leave it out, or ask `Backward` for `zeros_if_unconnected(true)`",
+    )
 }

@@ -24,16 +24,16 @@ pub(crate) fn differentiate<'g>(
         walk.pending.entry(output.id).or_default().push(seed);
     }
     graph.unsealed(|| {
-        while let Some((id, parts)) = walk.pending.pop_last().filter(|_| !graph.has_failed()) {
+        while !graph.has_failed()
+            && let Some((id, parts)) = walk.pending.pop_last()
+        {
             let node = graph.node(id);
             // The gradient's nodes belong to the op that they differentiate, and to its branch.
             let inherit = |context: &mut Context| {
                 context.site = Site { phase: Phase::Backward, ..node.site.clone() };
                 context.guard = node.guard.or(context.guard);
             };
-            graph.with(inherit, || {
-                walk.visit(id, &node, parts).map_err(|error| graph.fail(error)).ok()
-            });
+            graph.with(inherit, || graph.or_fail(walk.visit(id, &node, parts)));
         }
         starts.iter().map(|nodes| walk.gradient_of(nodes)).collect()
     })
@@ -60,17 +60,18 @@ impl Paths {
             GradientSource::Tensor(tensor) => tensor.id,
         };
         let first = sources.iter().map(earliest).min().unwrap_or(NodeId::MAX);
-        let (mut behind, mut frontier) = (Vec::new(), outputs.collect::<BTreeSet<_>>());
+        let mut ancestors = Vec::new();
+        let mut frontier: BTreeSet<_> = outputs.collect();
         while let Some(id) = frontier.pop_last().filter(|&id| id >= first) {
-            behind.push(id);
+            ancestors.push(id);
             if carries_gradient(&nodes[id]) {
                 frontier.extend(&nodes[id].inputs);
             }
         }
-        behind.reverse();
+        ancestors.reverse();
 
         let mut reads: HashMap<Variable, Vec<NodeId>> = HashMap::new();
-        for &id in &behind {
+        for &id in &ancestors {
             if let Op::Read(variable) = nodes[id].op {
                 reads.entry(variable).or_default().push(id);
             }
@@ -81,7 +82,7 @@ impl Paths {
         };
         let starts: Vec<_> = sources.iter().map(stands_for).collect();
         let mut active: HashSet<_> = starts.iter().flatten().copied().collect();
-        for id in behind {
+        for id in ancestors {
             let node = &nodes[id];
             if carries_gradient(node) && node.inputs.iter().any(|input| active.contains(input)) {
                 active.insert(id);
@@ -101,7 +102,8 @@ struct Walk<'g> {
 
 impl<'g> Walk<'g> {
     fn visit(&mut self, id: NodeId, node: &Node, parts: Vec<Tensor<'g>>) -> Result<()> {
-        let (y, dy) = (self.graph.tensor(id), accumulate(parts));
+        let y = self.graph.tensor(id);
+        let dy = accumulate(parts);
         self.totals.insert(id, dy);
         if let Op::CustomGradient(rule) = &node.op {
             return self.apply_rule(y, rule);
@@ -196,12 +198,16 @@ impl<'g> Walk<'g> {
         }
     }
 
+    /// The sum of the cotangents of a source's nodes. `None` if the walk reached none of them.
     fn gradient_of(&self, nodes: &[NodeId]) -> Option<Tensor<'g>> {
-        let reached: Vec<_> = nodes.iter().filter(|id| self.totals.contains_key(id)).collect();
-        let first = self.graph.tensor(**reached.first()?);
+        let &first_reached = nodes.iter().find(|id| self.totals.contains_key(id))?;
         let here = self.graph.context().guard;
-        let part =
-            |&&id: &&NodeId| Some(self.leaving(self.graph.node(id).guard, here, self.totals[&id]?));
-        Some(accumulate(reached.iter().filter_map(part).collect()).unwrap_or(first.full_like(0.0)))
+        let mut parts = Vec::new();
+        for &id in nodes {
+            if let Some(total) = self.total(self.graph.tensor(id)) {
+                parts.push(self.leaving(self.graph.node(id).guard, here, total));
+            }
+        }
+        Some(accumulate(parts).unwrap_or(self.graph.tensor(first_reached).full_like(0.0)))
     }
 }

@@ -35,7 +35,8 @@ pub(super) fn cotangent<'g>(
 ) -> Option<Tensor<'g>> {
     let node = y.node();
     let input = |position: usize| y.graph.tensor(node.inputs[position]);
-    let (x, first) = (input(position), position == 0);
+    let x = input(position);
+    let first = position == 0;
     Some(match &node.op {
         Op::Identity | Op::Recompute(_) => dy,
         Op::Unary(op) => return unary(*op, x, y, dy),
@@ -184,12 +185,12 @@ fn delay(x: Tensor<'_>, axis: isize, by: usize) -> Tensor<'_> {
 
 /// Puts a slice's cotangent back among zeros, in an axis of `extent` positions.
 fn unslice(dy: Tensor<'_>, axis: usize, start: usize, step: isize, extent: usize) -> Tensor<'_> {
-    let (len, stride, along) = (dy.extent(axis), step.unsigned_abs(), axis as isize);
+    let len = dy.extent(axis);
+    let stride = step.unsigned_abs();
+    let along = axis as isize;
     let span = if len == 0 { 0 } else { (len - 1) * stride + 1 };
-    let (dy, start) = match step {
-        ..0 if len > 0 => (dy.flip(along), start + 1 - span),
-        _ => (dy, start),
-    };
+    let is_reversed = step < 0 && len > 0;
+    let (dy, start) = if is_reversed { (dy.flip(along), start + 1 - span) } else { (dy, start) };
     let spread = dy.unsqueeze(along + 1).pad(along + 1, 0, stride - 1, 0.0);
     let spread =
         if stride == 1 { dy } else { spread.merge_axes(axis, axis + 2).slice(along, ..span) };

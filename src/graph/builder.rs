@@ -84,14 +84,14 @@ pub(crate) struct Trace {
     pub inputs: Vec<TensorType>,
     pub outputs: Vec<NodeId>,
     /// An assign that runs although no output waits for it: the step of the random state.
-    pub epilogue: Option<NodeId>,
+    pub random_step: Option<NodeId>,
     /// Choices made while tracing, for a printed plan to show.
     pub notes: Vec<String>,
 }
 
 impl Trace {
     pub fn roots(&self) -> impl Iterator<Item = NodeId> {
-        self.outputs.iter().copied().chain(self.epilogue)
+        self.outputs.iter().copied().chain(self.random_step)
     }
 }
 
@@ -138,11 +138,12 @@ impl Graph {
         let feed = |(i, ty): (usize, &TensorType)| graph.push(Op::Input(i), &[], ty.clone());
         let tensors: Vec<_> = inputs.iter().enumerate().map(feed).collect();
         let outputs = body(&graph, &tensors);
-        graph.expect_unsealed(&outputs).map_err(|error| graph.fail(error)).ok();
+        graph.or_fail(graph.expect_unsealed(&outputs));
         let outputs = outputs.iter().map(|output| output.id).collect();
-        let (mut notes, mut seen) = (graph.notes.take(), HashSet::new());
+        let mut notes = graph.notes.take();
+        let mut seen = HashSet::new();
         notes.retain(|note| seen.insert(note.clone()));
-        let epilogue = graph.advance_random_state();
+        let random_step = graph.advance_random_state();
         match graph.error.into_inner() {
             Some(error) => Err(error),
             None => Ok(Trace {
@@ -151,7 +152,7 @@ impl Graph {
                 nodes: graph.nodes.into_inner(),
                 inputs: inputs.to_vec(),
                 outputs,
-                epilogue,
+                random_step,
                 notes,
             }),
         }
@@ -257,12 +258,15 @@ impl Graph {
         name: &'static str,
         build: impl FnOnce() -> Result<Tensor<'g>>,
     ) -> Tensor<'g> {
-        let (start, nested) = (self.nodes().len(), self.context.borrow().inside_op);
+        let start = self.nodes().len();
+        let is_nested = self.context.borrow().inside_op;
         // An op that has nothing to do for this shape still gives the user a new tensor, so that its
         // gradient and its control edges are what they would be for any other shape.
-        let fresh = |result: Tensor<'g>| match nested || result.id >= start {
-            true => result,
-            false => self.push(Op::Identity, &[result], result.node().ty.clone()),
+        let fresh = |result: Tensor<'g>| {
+            if is_nested || result.id >= start {
+                return result;
+            }
+            self.push(Op::Identity, &[result], result.node().ty.clone())
         };
         self.try_op(name, || build().map(fresh)).unwrap_or_else(|| self.poison())
     }
@@ -277,9 +281,8 @@ impl Graph {
         if self.has_failed() {
             return None;
         }
-        let result =
-            self.op_at(name, Location::caller(), || build().map_err(|error| self.fail(error)));
-        result.ok().filter(|_| !self.has_failed())
+        let result = self.op_at(name, Location::caller(), || self.or_fail(build()));
+        if self.has_failed() { None } else { result }
     }
 
     /// Puts what `build` builds down to this call of the user's, unless it is part of another op.
@@ -291,7 +294,9 @@ impl Graph {
     ) -> T {
         let enter = |context: &mut Context| {
             if !context.inside_op {
-                (context.site.op, context.site.location, context.inside_op) = (op, location, true);
+                context.site.op = op;
+                context.site.location = location;
+                context.inside_op = true;
             }
         };
         self.with(enter, build)
@@ -360,6 +365,11 @@ impl Graph {
     pub(crate) fn fail(&self, error: Error) -> Tensor<'_> {
         self.error.get_or_init(|| error.detail(format_args!("at {}", self.context.borrow().site)));
         self.poison()
+    }
+
+    /// The value, or else `None` once the mistake has been recorded.
+    pub(crate) fn or_fail<T>(&self, result: Result<T>) -> Option<T> {
+        result.map_err(|error| self.fail(error)).ok()
     }
 
     pub(crate) fn has_failed(&self) -> bool {

@@ -100,7 +100,10 @@ impl Op {
         if let Self::Kernel(kernel) = self {
             return Some(&kernel.entry);
         }
-        if let Self::Host(function) = self { Some(&function.name) } else { None }
+        if let Self::Host(function) = self {
+            return Some(&function.name);
+        }
+        None
     }
 
     /// Whether the op's results are the [`Output`](Self::Output) nodes that follow it.
@@ -176,17 +179,19 @@ pub(crate) struct ConvShape {
 impl ConvShape {
     /// The shape of the tensor that `pass` computes.
     pub fn result(&self, pass: ConvPass) -> Vec<usize> {
-        let images = self.sets * self.images;
-        let (leading, extent): (_, fn(&Window) -> usize) = match pass {
-            ConvPass::Forward => ([images, self.output_channels], |window| window.output),
-            ConvPass::InputGradient => ([images, self.input_channels], |window| window.input),
+        let leading = match pass {
+            ConvPass::Forward => [self.sets * self.images, self.output_channels],
+            ConvPass::InputGradient => [self.sets * self.images, self.input_channels],
             ConvPass::WeightGradient => {
-                ([self.sets * self.output_channels, self.input_channels / self.groups], |window| {
-                    window.taps
-                })
+                [self.sets * self.output_channels, self.input_channels / self.groups]
             }
         };
-        leading.into_iter().chain(self.windows.iter().map(extent)).collect()
+        let spatial = self.windows.iter().map(|window| match pass {
+            ConvPass::Forward => window.output,
+            ConvPass::InputGradient => window.input,
+            ConvPass::WeightGradient => window.taps,
+        });
+        leading.into_iter().chain(spatial).collect()
     }
 }
 

@@ -110,7 +110,10 @@ impl<'g> Tensor<'g> {
     /// This tensor's shape with one extent changed.
     pub(crate) fn shape_with(self, axis: usize, extent: usize) -> Vec<usize> {
         let mut shape = self.shape();
-        shape.iter_mut().skip(axis).take(1).for_each(|old| *old = extent);
+        // The result of a mistake may have fewer axes.
+        if let Some(old) = shape.get_mut(axis) {
+            *old = extent;
+        }
         shape
     }
 

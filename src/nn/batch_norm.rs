@@ -76,7 +76,8 @@ impl BatchNorm {
             check_epsilon(self.epsilon)?;
             let wide = x.widen();
             let (weight, bias) = (per_channel(self.weight, wide)?, per_channel(self.bias, wide)?);
-            let normalized = if training { self.by_batch(wide)? } else { self.by_history(wide)? };
+            let normalized =
+                if training { self.by_batch(wide)? } else { self.by_running_statistics(wide)? };
             Ok((normalized * weight + bias).cast(x.dtype()))
         })
     }
@@ -89,7 +90,7 @@ impl BatchNorm {
         )
     }
 
-    fn by_history<'g>(&self, x: Tensor<'g>) -> Result<Tensor<'g>> {
+    fn by_running_statistics<'g>(&self, x: Tensor<'g>) -> Result<Tensor<'g>> {
         let read = |statistic| x.graph.after([x], || per_channel(statistic, x));
         Ok((x - read(self.running_mean)?) * (read(self.running_var)? + self.epsilon).rsqrt())
     }

@@ -50,7 +50,7 @@ fn try_layer<T>(weight: Variable, x: Tensor<'_>, build: impl FnOnce() -> Result<
     graph.try_op("forward", || {
         let name = &graph.variables().get(weight)?.name;
         let name = name.rsplit_once('.').map_or(name.as_str(), |(layer, _)| layer);
-        Ok(graph.scope(name, || build().map_err(|error| graph.fail(error)).ok()))
+        Ok(graph.scope(name, || graph.or_fail(build())))
     })?
 }
 

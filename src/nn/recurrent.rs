@@ -90,9 +90,9 @@ fn lstm_step<'g>(
     from_hidden: Tensor<'g>,
     [_, cell]: [Tensor<'g>; 2],
 ) -> [Tensor<'g>; 2] {
-    let [admit, keep, candidate, reveal] = (from_input + from_hidden).chunks(1);
-    let cell = keep.sigmoid() * cell + admit.sigmoid() * candidate.tanh();
-    [reveal.sigmoid() * cell.tanh(), cell]
+    let [input_gate, forget_gate, candidate, output_gate] = (from_input + from_hidden).chunks(1);
+    let cell = forget_gate.sigmoid() * cell + input_gate.sigmoid() * candidate.tanh();
+    [output_gate.sigmoid() * cell.tanh(), cell]
 }
 
 impl Gru {
@@ -143,11 +143,11 @@ fn gru_step<'g>(
     from_hidden: Tensor<'g>,
     [hidden]: [Tensor<'g>; 1],
 ) -> [Tensor<'g>; 1] {
-    let [input_reset, input_keep, input_candidate] = from_input.chunks(1);
-    let [hidden_reset, hidden_keep, hidden_candidate] = from_hidden.chunks(1);
+    let [input_reset, input_update, input_candidate] = from_input.chunks(1);
+    let [hidden_reset, hidden_update, hidden_candidate] = from_hidden.chunks(1);
     let reset = (input_reset + hidden_reset).sigmoid();
     let candidate = (input_candidate + reset * hidden_candidate).tanh();
-    [candidate + (input_keep + hidden_keep).sigmoid() * (hidden - candidate)]
+    [candidate + (input_update + hidden_update).sigmoid() * (hidden - candidate)]
 }
 
 impl RecurrentOptions<Lstm> {

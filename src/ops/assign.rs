@@ -2,7 +2,7 @@
 
 use crate::array::DType;
 use crate::error::{ensure, error};
-use crate::graph::{Effect, Op, Tensor, Update, Variable};
+use crate::graph::{Effect, Op, Tensor, Update, Variable, VariableInfo};
 use crate::primitive::Binary;
 
 impl Variable {
@@ -29,7 +29,8 @@ impl Variable {
         let graph = value.graph;
         Effect(graph.op(name, || {
             let info = graph.variables().get(self)?;
-            let (target, ty, context) = (&info.name, &info.ty, graph.context());
+            let VariableInfo { name: target, ty, .. } = info;
+            let context = graph.context();
             if context.example.is_some() {
                 let error = error!(ExamplesInteract, "every example would write to `{target}`");
                 return Err(error.help("build the assign outside the per-example closure"));
@@ -46,8 +47,10 @@ impl Variable {
                 let new = if op == Binary::Add { old + value } else { old - value };
                 return Ok(self.assign(new).0);
             }
-            let predicate = context.guard.map(|id| graph.tensor(id));
-            let inputs: Vec<_> = [value].into_iter().chain(predicate).collect();
+            let mut inputs = vec![value];
+            if let Some(guard) = context.guard {
+                inputs.push(graph.tensor(guard));
+            }
             Ok(graph.push(Op::Assign(self, update), &inputs, ty.clone()))
         }))
     }

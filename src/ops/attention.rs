@@ -8,7 +8,7 @@ use crate::graph::{AttentionOperands, Op, Tensor};
 use crate::primitive::{Band, Scoring};
 
 /// The ranks at which a mask can have fewer axes than the scores, and more than the keys'.
-const VAGUE_RANKS: [usize; 3] = [2, 3, 4];
+const AMBIGUOUS_RANKS: [usize; 3] = [2, 3, 4];
 
 /// Which keys each query may attend to. A query that is left with none gives zeros.
 #[derive(Clone, Copy, Debug, Default)]
@@ -19,8 +19,8 @@ pub struct AttentionMask<'g> {
     bias: Option<Tensor<'g>>,
     /// `[batch, keys]`
     is_token: Option<Tensor<'g>>,
-    /// A mask of each of [`VAGUE_RANKS`], as it was given, whose first axis might count examples.
-    vague: [Option<Tensor<'g>>; 3],
+    /// A mask of each of [`AMBIGUOUS_RANKS`], as it was given, whose first axis might count examples.
+    ambiguous: [Option<Tensor<'g>>; 3],
     dropout: f64,
     /// In place of one over the root of the width.
     scale: Option<f64>,
@@ -62,7 +62,7 @@ impl<'g> AttentionMask<'g> {
     /// [`padding`](Self::padding). A mask that could be either is refused.
     #[track_caller]
     pub fn allow(mut self, allowed: Tensor<'g>) -> Self {
-        self.note_if_vague(allowed);
+        self.note_if_ambiguous(allowed);
         let allowed = match self.allowed {
             Some(earlier) => earlier & allowed,
             None => allowed,
@@ -73,7 +73,7 @@ impl<'g> AttentionMask<'g> {
     /// Also adds floats that broadcast to the scores. Minus infinity forbids a key.
     #[track_caller]
     pub fn bias(mut self, bias: Tensor<'g>) -> Self {
-        self.note_if_vague(bias);
+        self.note_if_ambiguous(bias);
         let bias = match self.bias {
             Some(earlier) => earlier + bias,
             None => bias,
@@ -100,21 +100,23 @@ impl<'g> AttentionMask<'g> {
     /// Takes the masks so far to broadcast by their last axes, as a file format says that they do.
     #[cfg_attr(not(feature = "onnx"), expect(dead_code))]
     pub(crate) fn as_broadcast(self) -> Self {
-        Self { vague: [None; 3], ..self }
+        Self { ambiguous: [None; 3], ..self }
     }
 
-    fn note_if_vague(&mut self, mask: Tensor<'g>) {
-        let Some(slot) = VAGUE_RANKS.iter().position(|&rank| rank == mask.rank()) else { return };
+    fn note_if_ambiguous(&mut self, mask: Tensor<'g>) {
+        let Some(slot) = AMBIGUOUS_RANKS.iter().position(|&rank| rank == mask.rank()) else {
+            return;
+        };
         // A mask of positions and parameters alone, such as a triangle, says nothing of any example.
         let is_data = |op: &Op| matches!(op, Op::Input(_) | Op::Placeholder | Op::Constant(_));
         if mask.extent(0) > 1 && mask.depends_on(is_data) {
-            self.vague[slot] = Some(mask);
+            self.ambiguous[slot] = Some(mask);
         }
     }
 
     /// Refuses a mask whose first axis is as long as the batch, but would broadcast along another axis.
-    fn expect_clear(self, scores: &[usize]) -> Result<()> {
-        for mask in self.vague.into_iter().flatten() {
+    fn expect_unambiguous(self, scores: &[usize]) -> Result<()> {
+        for mask in self.ambiguous.into_iter().flatten() {
             if mask.rank() < scores.len() && mask.extent(0) == scores[0] {
                 let full = with_rank(&mask.shape(), scores.len());
                 return Err(error!(
@@ -199,7 +201,7 @@ impl<'g> Tensor<'g> {
         let leading = broadcast_shapes(&self.batch_shape(), &keys.batch_shape())?;
         let leading = broadcast_shapes(&leading, &values.batch_shape())?;
         let scores = [&leading[..], &[self.dim(-2), keys.dim(-2)]].concat();
-        mask.expect_clear(&scores)?;
+        mask.expect_unambiguous(&scores)?;
         let mut q = self.broadcast_to([&leading[..], &[self.dim(-2), self.dim(-1)]].concat());
         let mut scale = mask.scale.unwrap_or((self.dim(-1).max(1) as f64).powf(-0.5));
         // The kernels find the largest score before they scale it.

@@ -77,8 +77,15 @@ impl AxisSet {
 
     /// The shape that is left of `shape` after reducing these axes.
     pub fn reduced(&self, shape: &[usize]) -> Vec<usize> {
-        let left = |(&extent, &chosen)| if chosen { self.keep.then_some(1) } else { Some(extent) };
-        shape.iter().zip(&self.chosen).filter_map(left).collect()
+        let mut left = Vec::new();
+        for (&extent, &is_chosen) in shape.iter().zip(&self.chosen) {
+            if !is_chosen {
+                left.push(extent);
+            } else if self.keep {
+                left.push(1);
+            }
+        }
+        left
     }
 
     /// How many elements of `shape` go into each result.

@@ -82,17 +82,18 @@ impl Graph {
                 "a branch needs a result for the program to wait for"
             );
             let predicate = predicate.reshape([]);
-            let (taken, first) = self.branch(predicate, if_true);
+            let (true_results, true_effects) = self.branch(predicate, if_true);
             // The branches exclude each other, so any order between them is right. Giving them one
             // lets both use the same variable.
-            let (other, second) = self.after(first.clone(), || self.branch(!predicate, if_false));
-            let effects = [first, second].concat();
+            let (false_results, false_effects) =
+                self.after(true_effects.clone(), || self.branch(!predicate, if_false));
+            let effects = [true_effects, false_effects].concat();
             let choose = |(a, b): (Tensor<'g>, Tensor<'g>)| {
                 a.expect_same_dtype(b)?;
                 ensure!(a.shape() == b.shape(), Shape, "the branches give {a:?} and {b:?}");
                 Ok(self.unsealed(|| predicate.select(a, b)).after(effects.iter().copied()))
             };
-            taken.into_iter().zip(other).map(choose).collect()
+            true_results.into_iter().zip(false_results).map(choose).collect()
         };
         self.try_op("cond", build).unwrap_or_else(|| vec![self.poison(); count])
     }
@@ -106,7 +107,7 @@ impl Graph {
         let guard = self.context().guard.map_or(predicate, |outer| self.tensor(outer) & predicate);
         let start = self.nodes().len();
         let results = self.with(|context| context.guard = Some(guard.id), || self.call_back(build));
-        self.expect_unsealed(&results).map_err(|error| self.fail(error)).ok();
+        self.or_fail(self.expect_unsealed(&results));
         self.seal(start, guard.id);
         let stateful = self.built_since(start).filter(|tensor| {
             let node = tensor.node();

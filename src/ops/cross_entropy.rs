@@ -116,7 +116,7 @@ impl<'g> CrossEntropy<'g> {
         }
         let smoothing = self.label_smoothing;
         if smoothing > 0.0 {
-            let to_uniform = ignored.select(0.0, surprisals(logits, weights).mean_over(-1));
+            let to_uniform = ignored.select(0.0, class_losses(logits, weights).mean_over(-1));
             losses = (1.0 - smoothing) * losses + smoothing * to_uniform;
         }
         Ok(Terms { losses, shares })
@@ -144,15 +144,15 @@ impl<'g> CrossEntropy<'g> {
             targets = (1.0 - smoothing) * targets + smoothing / logits.dim(-1) as f64;
         }
         // A class of probability 0 adds nothing, even if its logit is minus infinity.
-        let losses = targets.chain_mul(surprisals(logits, weights)).sum_over(-1);
+        let losses = targets.chain_mul(class_losses(logits, weights)).sum_over(-1);
         Ok(Terms { losses, shares: losses.full_like(1.0) })
     }
 }
 
 /// The loss that each class would give if it were the label: `[.., classes]`.
-fn surprisals<'g>(logits: Tensor<'g>, weights: Option<Tensor<'g>>) -> Tensor<'g> {
-    let surprisals = -logits.widen().log_softmax(-1);
-    weights.map_or(surprisals, |weights| weights.chain_mul(surprisals))
+fn class_losses<'g>(logits: Tensor<'g>, weights: Option<Tensor<'g>>) -> Tensor<'g> {
+    let class_losses = -logits.widen().log_softmax(-1);
+    weights.map_or(class_losses, |weights| weights.chain_mul(class_losses))
 }
 
 impl Tensor<'_> {

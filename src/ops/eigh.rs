@@ -89,11 +89,11 @@ fn differences(x: Tensor<'_>) -> Tensor<'_> {
     x.unsqueeze(-2) - x.unsqueeze(-1)
 }
 
-/// Fails the run if `spoilt`, which is `[.., n, n]`, holds for any two of the values.
-fn refuse_ties<'g>(values: Tensor<'g>, spoilt: Tensor<'g>) -> Tensor<'g> {
+/// Fails the run if `is_degenerate`, which is `[.., n, n]`, holds for any two of the values.
+fn refuse_ties<'g>(values: Tensor<'g>, is_degenerate: Tensor<'g>) -> Tensor<'g> {
     let n = values.dim(-1);
-    let on_host = move |[values, spoilt]: [&Array; 2]| -> Result<[Array; 1], HostError> {
-        let Some(at) = spoilt.bytes().iter().position(|&holds| holds != 0) else {
+    let on_host = move |[values, is_degenerate]: [&Array; 2]| -> Result<[Array; 1], HostError> {
+        let Some(at) = is_degenerate.bytes().iter().position(|&holds| holds != 0) else {
             return Ok([true.into()]);
         };
         let (matrix, first, second) = (at / (n * n), at / n % n, at % n);
@@ -107,7 +107,7 @@ fn refuse_ties<'g>(values: Tensor<'g>, spoilt: Tensor<'g>) -> Tensor<'g> {
         )
         .into())
     };
-    let inputs = [values.stop_gradient(), spoilt];
+    let inputs = [values.stop_gradient(), is_degenerate];
     values.graph.host("eigh", inputs, [(DType::Bool, vec![])], on_host)[0]
 }
 

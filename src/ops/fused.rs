@@ -82,8 +82,8 @@ pub(super) fn attention_weights<'g>(
     let mut weights = if conditions.is_empty() || keys == 0 {
         scores.softmax(-1)
     } else {
-        let is_blind = scores.max_over(Keep(-1)).eq(f64::NEG_INFINITY);
-        is_blind.select(0.0, is_blind.select(0.0, scores).softmax(-1))
+        let is_fully_masked = scores.max_over(Keep(-1)).eq(f64::NEG_INFINITY);
+        is_fully_masked.select(0.0, is_fully_masked.select(0.0, scores).softmax(-1))
     };
     if let Some(seeds) = seeds {
         let draws = seeds.hash(query * graph.integer(keys as i64) + key);

@@ -86,13 +86,13 @@ impl Tensor<'_> {
     pub(super) fn class_labels(self, labels: Self) -> Result<(Self, Self)> {
         self.expect_float()?;
         let shape = self.shape();
-        let Some((&classes, _)) = shape.split_last().filter(|(_, rest)| *rest == labels.shape())
-        else {
+        if shape.is_empty() || shape[..shape.len() - 1] != labels.shape() {
             let error = error!(Shape, "labels {labels:?} do not fit the scores {self:?}");
             return Err(
                 error.help("give one label for each position, with classes on the last axis")
             );
-        };
+        }
+        let classes = self.dim(-1);
         let labels = labels.as_indices("label")?;
         let ignored = labels.eq(IGNORED_LABEL as f64);
         Ok((ignored.select(0.0, labels).checked(classes, "label")?, ignored))

@@ -30,9 +30,14 @@ impl Tensor<'_> {
                 2 => a.merge_axes(0, a.rank() - 1).product(b, false),
                 _ => a.with_batch(&batch).product(b.with_batch(&batch), false),
             };
-            let rows = (self.rank() > 1).then(|| a.dim(-2));
-            let columns = (other.rank() > 1).then(|| b.dim(-1));
-            Ok(product.reshape(batch.into_iter().chain(rows).chain(columns).collect::<Vec<_>>()))
+            let mut shape = batch;
+            if self.rank() > 1 {
+                shape.push(a.dim(-2));
+            }
+            if other.rank() > 1 {
+                shape.push(b.dim(-1));
+            }
+            Ok(product.reshape(shape))
         })
     }
 

@@ -68,7 +68,8 @@ impl Rule for Adam {
 
     fn apply<'g>(&self, update: &Update<'g>, slots: &mut [Tensor<'g>]) -> Tensor<'g> {
         let Update { value, rate, .. } = *update;
-        let ([first, second], dtype) = (self.betas, value.dtype());
+        let [first, second] = self.betas;
+        let dtype = value.dtype();
         let gradient = update.decayed_gradient(self.weight_decay);
         slots[0] = first * slots[0] + (1.0 - first) * gradient;
         slots[1] = second * slots[1] + (1.0 - second) * gradient.square();

@@ -86,7 +86,8 @@ impl OptimizerOptions {
         let none_yet = vec![0i64; parameters.len()];
         let skipped = store.training_state(&format!("{}.skipped", self.name), none_yet)?;
         let state = |&parameter: &Variable| {
-            let (name, dtype) = (store.name(parameter)?.to_owned(), store.thawed_dtype(parameter)?);
+            let name = store.name(parameter)?.to_owned();
+            let dtype = store.thawed_dtype(parameter)?;
             let ty = TensorType::new(dtype.widened(), store.shape(parameter)?);
             let prefix = format!("{}.{name}", self.name);
             let mut slot = |slot: &str| store.training_zeros(&format!("{prefix}.{slot}"), &ty);
@@ -237,7 +238,9 @@ impl Optimizer {
     fn trainable(&self, graph: &Graph) -> Result<Vec<usize>> {
         let mut positions = Vec::new();
         for (index, &parameter) in self.parameters.iter().enumerate() {
-            positions.extend(graph.variables().get(parameter)?.trainable.then_some(index));
+            if graph.variables().get(parameter)?.trainable {
+                positions.push(index);
+            }
         }
         if positions.is_empty() {
             return Err(error!(
@@ -283,7 +286,10 @@ impl Optimizer {
         effects.extend(self.count_skipped(skipped, chosen, due));
         let clock = self.clock(calls.div_trunc(period), skipped);
         for pending in pending {
-            let allowed = due.into_iter().chain(pending.mask).reduce(|due, mask| due & mask);
+            let allowed = match (due, pending.mask) {
+                (Some(due), Some(mask)) => Some(due & mask),
+                (due, mask) => due.or(mask),
+            };
             for Change { variable, old, new } in self.update(pending, &clock, |it| g.read(it)) {
                 let new = allowed.map_or(new, |allowed| allowed.select(new, old));
                 // A rule need not use what it replaces, so the order of read and write is made explicit.
@@ -357,9 +363,11 @@ impl Optimizer {
         for ((&variable, old), new) in state.slots.iter().zip(old_slots).zip(slots) {
             changes.push(Change { variable, old, new });
         }
-        for (variable, old) in master.into_iter().chain([(self.parameters[index], stored)]) {
+        if let Some((variable, old)) = master {
             changes.push(Change { variable, old, new: new.cast(old.dtype()) });
         }
+        let variable = self.parameters[index];
+        changes.push(Change { variable, old: stored, new: new.cast(stored.dtype()) });
         changes
     }
 
@@ -370,12 +378,15 @@ impl Optimizer {
         chosen: &[usize],
         due: Option<Tensor<'g>>,
     ) -> Option<Effect<'g>> {
-        (chosen.len() < self.parameters.len()).then(|| {
-            let mut frozen = vec![1i64; self.parameters.len()];
-            chosen.iter().for_each(|&index| frozen[index] = 0);
-            let next = skipped + skipped.graph.constant(frozen);
-            self.skipped.assign(due.map_or(next, |due| due.select(next, skipped)))
-        })
+        if chosen.len() == self.parameters.len() {
+            return None;
+        }
+        let mut frozen = vec![1i64; self.parameters.len()];
+        for &index in chosen {
+            frozen[index] = 0;
+        }
+        let next = skipped + skipped.graph.constant(frozen);
+        Some(self.skipped.assign(due.map_or(next, |due| due.select(next, skipped))))
     }
 }
 

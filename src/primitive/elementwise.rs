@@ -41,7 +41,20 @@ impl Unary {
         match self {
             Self::Neg | Self::Abs | Self::Sign => dtype != DType::Bool,
             Self::Not => dtype == DType::Bool,
-            _ => dtype.is_float(),
+            Self::Floor
+            | Self::Ceil
+            | Self::Round
+            | Self::Sqrt
+            | Self::Exp
+            | Self::Expm1
+            | Self::Log
+            | Self::Log1p
+            | Self::Sin
+            | Self::Cos
+            | Self::Tanh
+            | Self::Sigmoid
+            | Self::Erf
+            | Self::GeluTanh => dtype.is_float(),
         }
     }
 
@@ -126,7 +139,9 @@ impl Binary {
             Self::Pow | Self::ChainMul | Self::ChainDiv | Self::AbsorbingMul => dtype.is_float(),
             Self::And | Self::Or | Self::Xor => !dtype.is_float(),
             Self::Hash => dtype == DType::I64,
-            _ => dtype != DType::Bool,
+            Self::Add | Self::Sub | Self::Mul | Self::Div | Self::Rem | Self::Max | Self::Min => {
+                dtype != DType::Bool
+            }
         }
     }
 

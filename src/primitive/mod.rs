@@ -1,5 +1,5 @@
-//! The vocabulary that graphs and plans share: scalar functions, windows, foreign code and
-//! the host's matrix factorisations.
+//! The vocabulary that graphs and plans share: scalar functions, windows, attention's scoring,
+//! foreign code, the rates of devices, seeded random streams and the host's matrix factorisations.
 
 mod attention;
 mod elementwise;

@@ -114,7 +114,11 @@ impl Accountant {
         }
         while high > low * (1.0 + NOISE_TOLERANCE) {
             let middle = (low * high).sqrt();
-            *(if suffices(middle)? { &mut high } else { &mut low }) = middle;
+            if suffices(middle)? {
+                high = middle;
+            } else {
+                low = middle;
+            }
         }
         Ok(high)
     }

@@ -47,8 +47,10 @@ impl Scales {
     /// gradient is rounded, so may depend on no other example.
     fn rows(self, data: &Examples, example: usize) -> usize {
         let length = data.padded_length(example);
-        let fitting = self.micro_batch_tokens.and_then(|tokens| tokens.checked_div(length));
-        fitting.map_or(self.micro_batch_size, |rows| rows.clamp(1, self.micro_batch_size))
+        match self.micro_batch_tokens {
+            Some(tokens) if length > 0 => (tokens / length).clamp(1, self.micro_batch_size),
+            Some(_) | None => self.micro_batch_size,
+        }
     }
 
     /// The inputs that add the first `count` of `examples` to the sums.
@@ -85,7 +87,7 @@ pub(super) struct Sums<'a> {
     /// Takes the key, the noise's standard deviation, and the spacing of the grid.
     release: Program<'a, [Array; 1]>,
     /// An example of each padded length.
-    specimens: Vec<Sampled>,
+    representatives: Vec<Sampled>,
     /// The revision of the store for which each of those lengths has its plan.
     revision: usize,
 }
@@ -125,10 +127,8 @@ impl<'a> Sums<'a> {
             let mut writes = Vec::new();
             for (parameter, &sum) in parameters.iter().zip(&sums) {
                 let so_far = keep.select(g.read(sum), 0.0);
-                writes.push(sum.assign(match clipped.get(parameter) {
-                    Some(&more) => so_far + more,
-                    None => so_far,
-                }));
+                let total = clipped.get(parameter).map_or(so_far, |&more| so_far + more);
+                writes.push(sum.assign(total));
             }
             vec![examples.are_finite().any(), g.group(writes).done()]
         });
@@ -150,9 +150,10 @@ impl<'a> Sums<'a> {
         });
 
         let accumulate = accumulate.keeping(buckets.len());
-        let specimens = buckets.iter().map(|all| Sampled { index: all[0], draw: 0 }).collect();
+        let representatives =
+            buckets.iter().map(|all| Sampled { index: all[0], draw: 0 }).collect();
         let revision = store.revision;
-        let mut sums = Self { variables, scales, accumulate, release, specimens, revision };
+        let mut sums = Self { variables, scales, accumulate, release, representatives, revision };
         sums.dry_run(store, data, &buckets)?;
         Ok(sums)
     }
@@ -189,8 +190,8 @@ impl<'a> Sums<'a> {
     /// does not compile or fit would fail only the steps that have such an example.
     fn renew_plans(&mut self, store: &mut Store, data: &Examples) -> Result<()> {
         if self.revision != store.revision {
-            for specimen in self.specimens.clone() {
-                self.run(store, &self.scales.feeds(data, &[specimen], 0, false)?)?;
+            for example in self.representatives.clone() {
+                self.run(store, &self.scales.feeds(data, &[example], 0, false)?)?;
             }
             self.revision = store.revision;
         }

@@ -228,8 +228,8 @@ impl Store {
             let own = self.variables.get(*variable)?;
             let other = file.ty(stored)?;
             let floats = own.ty.dtype.is_float() && other.dtype.is_float();
-            let casts = cast_floats && floats || self.converts_from(*variable, &other);
-            if own.ty.shape != other.shape || own.ty.dtype != other.dtype && !casts {
+            let casts = (cast_floats && floats) || self.converts_from(*variable, &other);
+            if own.ty.shape != other.shape || (own.ty.dtype != other.dtype && !casts) {
                 let name = &own.name;
                 let ty = &own.ty;
                 let path = file.path().display();
@@ -291,10 +291,12 @@ enum Unpaired {
 
 /// Fails if there are any `names`.
 fn refuse(file: &ArrayFile<'_>, side: Unpaired, names: &[String], help: &str) -> Result<()> {
+    if names.is_empty() {
+        return Ok(());
+    }
     let path = file.path().display();
     let listed = list(names);
     let error = match side {
-        _ if names.is_empty() => return Ok(()),
         Unpaired::Missing => error!(Format, "{path} lacks {listed}"),
         Unpaired::Surplus => error!(Format, "the store has no place for {listed} from {path}"),
     };
@@ -302,9 +304,11 @@ fn refuse(file: &ArrayFile<'_>, side: Unpaired, names: &[String], help: &str) ->
 }
 
 fn list(names: &[String]) -> String {
+    if names.is_empty() {
+        return "nothing".to_owned();
+    }
     let first: Vec<_> = names.iter().take(LISTED_NAMES).map(|name| format!("`{name}`")).collect();
     match names.len() - first.len() {
-        _ if names.is_empty() => "nothing".to_owned(),
         0 => first.join(", "),
         rest => format!("{} and {rest} more", first.join(", ")),
     }
@@ -312,9 +316,8 @@ fn list(names: &[String]) -> String {
 
 /// `None` unless the file is a checkpoint. Fails if it is one that this code cannot read.
 fn version(file: &ArrayFile<'_>) -> Result<Option<u32>> {
-    let (Some(text), path) = (file.metadata(VERSION_KEY), file.path().display()) else {
-        return Ok(None);
-    };
+    let Some(text) = file.metadata(VERSION_KEY) else { return Ok(None) };
+    let path = file.path().display();
     let version = text.parse().unwrap_or(0);
     ensure!(version > 0, Format, "{path} is damaged: its checkpoint version is {text:?}");
     if version > VERSION {

@@ -84,10 +84,10 @@ pub fn check_gradients(
     let written = gradient.written(store, inputs)?.into_iter();
     let saved =
         written.map(|variable| Ok((variable, store.get(variable)?))).collect::<Result<_>>()?;
-    let mut bench = Bench { store, inputs: inputs.to_vec(), saved };
+    let mut point = Point { store, inputs: inputs.to_vec(), saved };
     let mut worst: Option<GradientReport> = None;
-    for (&subject, gradient) in subjects.iter().zip(bench.run(&mut gradient)?) {
-        let (source, original) = bench.look_up(subject)?;
+    for (&subject, gradient) in subjects.iter().zip(point.run(&mut gradient)?) {
+        let (source, original) = point.look_up(subject)?;
         if original.dtype() != DType::F64 {
             return Err(error!(DType, "{source} is {}; the check needs f64", original.dtype())
                 .help("give `f64` inputs, and a store with `parameter_dtype(DType::F64)`"));
@@ -98,9 +98,9 @@ pub fn check_gradients(
                 changed.fill_with(|at| {
                     if at == position { Scalar::Float(moved) } else { original.scalar(at) }
                 });
-                bench.set(subject, &changed)?;
-                let results = bench.run(&mut value);
-                bench.set(subject, &original)?;
+                point.set(subject, &changed)?;
+                let results = point.run(&mut value);
+                point.set(subject, &original)?;
                 results.and_then(|results| Ok((results[0].item()?, results[1].item()?)))
             })?;
             let relative_error = match (analytic - numeric).abs() - noise {
@@ -125,14 +125,14 @@ enum Subject {
 }
 
 /// The point at which the function is evaluated.
-struct Bench<'a> {
+struct Point<'a> {
     store: &'a mut Store,
     inputs: Vec<Array>,
     /// The values of the variables that a run changes.
     saved: Vec<(Variable, Array)>,
 }
 
-impl Bench<'_> {
+impl Point<'_> {
     fn look_up(&self, subject: Subject) -> Result<(String, Array)> {
         Ok(match subject {
             Subject::Input(index) => (format!("input {index}"), self.inputs[index].clone()),
@@ -169,7 +169,8 @@ fn weighted(result: Tensor<'_>) -> Tensor<'_> {
     result.cast(DType::F64) * result.graph.constant(weights).reshape(result.shape())
 }
 
-/// The derivative at `x` by extrapolated central differences, and how far rounding could move it.
+/// The derivative at `x` by Richardson extrapolation of central differences,
+/// and how far rounding could move it.
 ///
 /// `function` gives its value, and the size of the terms that were summed into it.
 pub(crate) fn derivative(
@@ -177,10 +178,12 @@ pub(crate) fn derivative(
     mut function: impl FnMut(f64) -> Result<(f64, f64)>,
 ) -> Result<(f64, f64)> {
     let (mut slope, mut estimate) = (f64::NAN, f64::NAN);
-    let mut best = (f64::INFINITY, f64::NAN, 0.0);
+    let mut least_error = f64::INFINITY;
+    let (mut best_estimate, mut best_noise) = (f64::NAN, 0.0);
     for attempt in 0..MAX_STEPS {
         let step = FIRST_STEP * x.abs().max(1.0) * SHRINK.powi(-attempt);
-        let ((above, size), (below, _)) = (function(x + step)?, function(x - step)?);
+        let (above, size) = function(x + step)?;
+        let (below, _) = function(x - step)?;
         let coarse = slope;
         let earlier = estimate;
         slope = (above - below) / ((x + step) - (x - step));
@@ -188,14 +191,15 @@ pub(crate) fn derivative(
 
         let change = (estimate - earlier).abs();
         let noise = 16.0 * f64::EPSILON * size / step;
-        if change + noise < best.0 {
-            best = (change + noise, estimate, noise);
+        if change + noise < least_error {
+            least_error = change + noise;
+            (best_estimate, best_noise) = (estimate, noise);
         }
         if change <= noise.max(1e-3 * TOLERANCE * estimate.abs()) {
             break;
         }
     }
-    Ok((best.1, best.2))
+    Ok((best_estimate, best_noise))
 }
 
 fn coordinates(mut position: usize, shape: &[usize]) -> Vec<usize> {

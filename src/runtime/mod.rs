@@ -14,6 +14,7 @@ mod options;
 mod overlap;
 mod private_steps;
 mod program;
+mod ranks;
 mod step_cost;
 mod store;
 mod summary;

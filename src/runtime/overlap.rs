@@ -13,7 +13,7 @@ use crate::error::Result;
 const BRIEF: Duration = Duration::from_millis(1);
 const BRIEF_SHARE: u32 = 10;
 /// How far they may fall behind that, so that one slow read does not decide.
-const PATIENCE: Duration = Duration::from_millis(10);
+const MAX_LAG: Duration = Duration::from_millis(10);
 
 /// Passes each of `inputs` through `compute`, which runs on `device`, and then `write`, in order.
 ///
@@ -25,7 +25,7 @@ pub(crate) fn overlap<Input: Send, Output: Send>(
     mut write: impl FnMut(Output) -> Result<()> + Send,
 ) -> Result<()> {
     let mut behind = Duration::ZERO;
-    while device == Device::Cpu && behind < PATIENCE {
+    while device == Device::Cpu && behind < MAX_LAG {
         let start = Instant::now();
         let Some(input) = inputs.next().transpose()? else { return Ok(()) };
         let read = Instant::now();
@@ -44,7 +44,8 @@ fn on_three_threads<Input: Send, Output: Send>(
     write: impl FnMut(Output) -> Result<()> + Send,
 ) -> Result<()> {
     thread::scope(|scope| {
-        let ((read, to_compute), (computed, to_write)) = (sync_channel(0), sync_channel(0));
+        let (read, to_compute) = sync_channel(0);
+        let (computed, to_write) = sync_channel(0);
         scope.spawn(move || inputs.try_for_each(|input| read.send(input)).is_ok());
         let writer = scope.spawn(move || to_write.into_iter().try_for_each(write));
         for input in to_compute {
@@ -64,7 +65,7 @@ mod tests {
     #[test]
     fn slow_reading_moves_to_another_thread_and_loses_no_input() -> Result<()> {
         let inputs = (0..4).map(|index| {
-            thread::sleep(2 * PATIENCE);
+            thread::sleep(2 * MAX_LAG);
             Ok((index, thread::current().id()))
         });
         let mut written = Vec::new();

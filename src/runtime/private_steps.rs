@@ -35,7 +35,8 @@ impl Store {
         self.set_ledger(self.ledger.merged(&Ledger::of_file(file)?)?)
     }
 
-    /// The value of [`LEDGER_KEY`](super::ledger::LEDGER_KEY) for a file that is not safetensors, unless no step is on record.
+    /// The value of [`LEDGER_KEY`](super::ledger::LEDGER_KEY) for a file that is not safetensors,
+    /// unless no step is on record.
     #[cfg_attr(not(feature = "onnx"), expect(dead_code))]
     pub(crate) fn ledger_text(&self) -> Result<Option<String>> {
         Ok(self.full_ledger()?.to_text())

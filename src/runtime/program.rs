@@ -55,15 +55,11 @@ impl<'a, const O: usize> Program<'a, [Array; O]> {
     pub fn new<const I: usize>(
         mut body: impl for<'g> FnMut(&'g Graph, [Tensor<'g>; I]) -> [Tensor<'g>; O] + Send + 'a,
     ) -> Self {
-        Self {
-            body: Box::new(move |g, inputs| body(g, std::array::from_fn(|i| inputs[i])).into()),
-            arity: Some(I),
-            location: Location::caller(),
-            pack: |outputs| outputs.try_into().expect("a plan has as many outputs as its graph"),
-            cache: Vec::new(),
-            capacity: CACHED_PLANS,
-            is_collective: false,
-        }
+        Self::from_body(
+            Box::new(move |g, inputs| body(g, std::array::from_fn(|i| inputs[i])).into()),
+            Some(I),
+            |outputs| outputs.try_into().expect("a plan has as many outputs as its graph"),
+        )
     }
 
     /// As [`run`](Self::run), with results that stay on the store's device.
@@ -83,17 +79,7 @@ impl<'a> Program<'a, Vec<Array>> {
     pub fn dynamic(
         body: impl for<'g> FnMut(&'g Graph, &[Tensor<'g>]) -> Vec<Tensor<'g>> + Send + 'a,
     ) -> Self {
-        let (body, location) = (Box::new(body), Location::caller());
-        let (cache, capacity) = (Vec::new(), CACHED_PLANS);
-        Self {
-            body,
-            arity: None,
-            location,
-            pack: |outputs| outputs,
-            cache,
-            capacity,
-            is_collective: false,
-        }
+        Self::from_body(Box::new(body), None, |outputs| outputs)
     }
 
     /// Makes room for at least so many plans.
@@ -111,7 +97,24 @@ impl<'a> Program<'a, Vec<Array>> {
     }
 }
 
-impl<Outputs> Program<'_, Outputs> {
+impl<'a, Outputs> Program<'a, Outputs> {
+    #[track_caller]
+    fn from_body(
+        body: Box<Body<'a>>,
+        arity: Option<usize>,
+        pack: fn(Vec<Array>) -> Outputs,
+    ) -> Self {
+        Self {
+            body,
+            arity,
+            location: Location::caller(),
+            pack,
+            cache: Vec::new(),
+            capacity: CACHED_PLANS,
+            is_collective: false,
+        }
+    }
+
     /// Runs the program, compiling it first if these input shapes are new.
     ///
     /// A run that fails changes no variable.
@@ -245,7 +248,8 @@ impl<Outputs> Program<'_, Outputs> {
             .help("pass several inputs as a tuple, and none as `()`"));
         }
         let types: Vec<_> = feeds.iter().map(|feed| feed.ty().clone()).collect();
-        let (variables, rates) = (Arc::clone(&store.variables), store.backend.rates());
+        let variables = Arc::clone(&store.variables);
+        let rates = store.backend.rates();
         let place = store.place();
         Graph::trace(variables, rates, &types, self.location, |graph, inputs| {
             graph.set_ranks(place.size);

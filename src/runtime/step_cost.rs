@@ -2,7 +2,7 @@
 
 use crate::array::DType;
 use crate::plan::{Buffer, Conv, Matrix, Step};
-use crate::primitive::Rates;
+use crate::primitive::{Rates, volumes};
 
 /// cuBLAS keeps its fastest kernels for matrices whose every row starts at a multiple of this.
 const ROW_ALIGNMENT: usize = 16;
@@ -86,8 +86,7 @@ fn is_matrix_aligned(matrix: &Matrix, buffers: &[Buffer]) -> bool {
 
 /// A convolution's matrices have rows as long as an output plane, and as a patch.
 fn is_conv_aligned(conv: &Conv, size: usize) -> bool {
-    let plane: usize = conv.windows.iter().map(|window| window.output).product();
-    let taps: usize = conv.windows.iter().map(|window| window.taps).product();
+    let [_, plane, taps] = volumes(&conv.windows);
     let patch = taps * conv.input_channels / conv.groups;
     [plane, patch].iter().all(|elements| (elements * size).is_multiple_of(ROW_ALIGNMENT))
 }

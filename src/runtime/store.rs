@@ -8,8 +8,6 @@ use super::init::Init;
 use super::ledger::Ledger;
 use super::{Device, StoreOptions};
 use crate::array::{Array, DType, Scalar, TensorType};
-use crate::backend::collective::launcher::Place;
-use crate::backend::collective::{Payload, topic};
 use crate::backend::cuda::Limits;
 use crate::backend::{Absent, Backend};
 use crate::error::{Result, ensure, error};
@@ -83,7 +81,7 @@ impl Store {
             "at least one thread is needed"
         );
         let backend = match device {
-            _ if has_data => device.open(options.backend)?,
+            Device::Cpu | Device::Cuda(_) if has_data => device.open(options.backend)?,
             Device::Cpu => Box::new(Absent { gpu: None }),
             Device::Cuda(_) => Box::new(Absent { gpu: Some(Limits::H100) }),
         };
@@ -293,32 +291,6 @@ impl Store {
         let variable = Arc::make_mut(&mut self.variables).push(info);
         self.by_name.insert(name.to_owned(), variable);
         Ok(variable)
-    }
-
-    pub(crate) fn place(&self) -> Place {
-        self.options.process_group.as_ref().map_or(Place::ALONE, |group| group.place)
-    }
-
-    /// Meets the other ranks, if any, and takes rank 0's seed so that all start with the same weights.
-    fn join_ranks(&mut self) -> Result<()> {
-        if let Some(group) = self.options.process_group.as_ref().filter(|group| group.size() > 1) {
-            self.backend.join(group)?;
-        }
-        let [seed, ..] = self.agree(Ok((topic("seed"), [self.options.seed as i64, 0, 0, 0])))?;
-        self.options.seed = seed as u64;
-        Ok(())
-    }
-
-    /// Fails on every rank unless all have succeeded, with the same topic. Returns rank 0's payload.
-    pub(crate) fn agree(&mut self, outcome: Result<(i64, Payload)>) -> Result<Payload> {
-        match (self.backend.member(), outcome) {
-            (Some(member), Ok((topic, payload))) => member.agree(topic, payload),
-            (Some(member), Err(error)) => {
-                member.refuse();
-                Err(error)
-            }
-            (None, outcome) => outcome.map(|(_, payload)| payload),
-        }
     }
 }
 

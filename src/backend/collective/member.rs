@@ -98,9 +98,12 @@ impl Member {
     /// Sees the other ranks through a run that has failed here. After `commit` it does nothing.
     pub fn abandon(&mut self) {
         let Some(remaining) = self.remaining.take() else { return };
-        if remaining.iter().all(|ty| self.call(|transport| transport.sum_zeros(ty)).is_ok()) {
-            self.refuse();
+        for ty in &remaining {
+            if self.call(|transport| transport.sum_zeros(ty)).is_err() {
+                return;
+            }
         }
+        self.refuse();
     }
 
     fn vote(&mut self, ballot: Ballot) -> Result<Payload> {
@@ -147,7 +150,10 @@ impl Member {
         if self.lost.is_none() {
             self.lost = call(self.transport.as_mut()).err();
         }
-        self.lost.clone().map_or(Ok(()), Err)
+        match &self.lost {
+            Some(error) => Err(error.clone()),
+            None => Ok(()),
+        }
     }
 }
 

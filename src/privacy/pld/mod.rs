@@ -47,13 +47,17 @@ fn one_way(phases: &[Phase], delta: f64, neighbour: Neighbour, good_enough: f64)
     let mut interval = (widths().fold(0.0, f64::max) / FIRST_POINTS).max(finest);
     let most_points = MOST_POINTS.min(MOST_WORK / phases.len());
     let mut best = f64::INFINITY;
-    let mut powers = None;
+    let mut last_powers = None;
     while interval >= finest {
         let parts = losses.iter().map(|loss| loss.discretise(interval)).collect();
         let delta = delta * (1.0 - 3.0 * RESERVE);
         let composition = Composition { parts, interval, delta, log_tail };
-        powers.take_if(|_| width / interval <= MOST_SEARCHED_POINTS);
-        let window = composition.window(*powers.get_or_insert_with(|| composition.best_powers()));
+        let powers = match last_powers {
+            Some(powers) if width / interval > MOST_SEARCHED_POINTS => powers,
+            Some(_) | None => composition.best_powers(),
+        };
+        last_powers = Some(powers);
+        let window = composition.window(powers);
         if window.points > most_points {
             break;
         }
