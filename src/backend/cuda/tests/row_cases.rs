@@ -68,7 +68,9 @@ pub fn elementwise() -> Vec<Case> {
     let biased = |from: DType, to: DType, columns: &[usize]| {
         flat(&format!("{from} plus a bias as {to}"), columns, |p| {
             let mut strides = vec![0; columns.len()];
-            strides.last_mut().into_iter().for_each(|stride| *stride = 1);
+            if let Some(stride) = strides.last_mut() {
+                *stride = 1;
+            }
             let bias = p.case.input(from, columns.last().copied().unwrap_or(1));
             let (x, bias) = (p.input(from, POINTS), p.load(bias, &strides));
             let sum = p.binary(Add, x, bias);

@@ -95,7 +95,10 @@ fn a_failed_run_reports_its_least_fault_and_changes_nothing() {
             .run(&mut executable, &[Data::Host(bytemuck::cast_slice(&ids))])
         {
             Ok(Outcome::Faulted(Fault { check, index })) => Some((check, index)),
-            outcome => finished(outcome).first().map(|_| unreachable!()),
+            outcome => {
+                assert!(finished(outcome).is_empty());
+                None
+            }
         };
         assert_eq!(run([7, 6, 0, 0]), Some((1, 6)));
         assert_eq!(run([7, 12, -3, 0]), Some((0, -3)));

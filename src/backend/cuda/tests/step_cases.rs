@@ -29,7 +29,9 @@ pub fn product(
         Matrix { start, transposed, leading, batch_strides: strides(lines * leading) }
     };
     let (mut a, b) = (operand([m, k], transposed[0]), operand([k, n], transposed[1]));
-    a.batch_strides.first_mut().into_iter().for_each(|stride| *stride = 0);
+    if let Some(stride) = a.batch_strides.first_mut() {
+        *stride = 0;
+    }
     let start = case.output(dtype, count * m * n);
     let c = Matrix { start, transposed: false, leading: n, batch_strides: strides(m * n) };
     let epilogue = Epilogue::default();
@@ -190,7 +192,7 @@ const FAR: &[[usize; 5]] = &[[6, 3, 1 << 31, 1, 1], [5, 2, 1, 1, 0]];
 
 pub fn convolutions() -> Vec<Case> {
     const UNFOLDED: [&str; 3] = ["unfold cublas", "cublas fold", "unfold cublas columns"];
-    const ABREAST: [&str; 3] = [UNFOLDED[0], UNFOLDED[1], "unfold elementwise cublas"];
+    const SIDE_BY_SIDE: [&str; 3] = [UNFOLDED[0], UNFOLDED[1], "unfold elementwise cublas"];
     const DIRECT: [&str; 3] =
         ["depthwise", "depthwise_input_gradient", "depthwise_weight_gradient"];
     let pointwise = &[[4, 1, 1, 1, 0]; 2];
@@ -209,7 +211,7 @@ pub fn convolutions() -> Vec<Case> {
     add(F32, [1, 2, 1, 2, 3], &[[33, 3, 1, 1, 1]; 2], UNFOLDED);
     add(F64, [2, 1, 2, 4, 6], pointwise, ["cublas"; 3]);
     add(F32, [1, 3, 1, 4, 6], pointwise, ["cublas", "cublas", "cublas columns"]);
-    add(F32, [2, 3, 2, 8, 18], &[[5, 3, 2, 1, 0]], ABREAST);
+    add(F32, [2, 3, 2, 8, 18], &[[5, 3, 2, 1, 0]], SIDE_BY_SIDE);
     add(F32, [2, 3, 3, 3, 12], AWKWARD, DIRECT);
     add(F64, [1, 2, 1, 1, 1], &[[9, 8, 1, 1, 3]; 2], DIRECT);
     add(F32, [1, 2, 2, 2, 2], FAR, DIRECT);

@@ -97,7 +97,11 @@ fn the_rest_of_the_library_runs_with_and_without_fast_maths() {
         let y = gpu.allocate::<[f64; 2]>(names.split(' ').count());
         gpu.load(&compile(&source, &[option])).unwrap().run("library", 1, 1, &[&0.6, &y]).unwrap();
         for (name, [double, single]) in names.split(' ').zip(gpu.download(&y)) {
-            assert!((double - single).abs() < 1e-6 || double.is_nan() && single.is_nan(), "{name}");
+            if name == "acosh" {
+                assert!(double.is_nan() && single.is_nan(), "0.6 is outside the domain of acosh");
+            } else {
+                assert!((double - single).abs() < 1e-6, "{name}: {double} and {single}");
+            }
         }
     }
 }
