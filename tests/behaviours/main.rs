@@ -1,6 +1,6 @@
 //! Small programs with exact results: what state, order and gradients mean in pergrad.
 //!
-//! Each test is numbered, and is one behaviour. In comments, `a -> b` is a control edge: `b` waits for `a`.
+//! Each test is numbered, and is one behaviour.
 
 #[allow(dead_code, reason = "each test target uses a part")]
 #[path = "../common/mod.rs"]

@@ -116,7 +116,10 @@ fn recorded(case: &str) -> Result<BTreeMap<String, Array>> {
     let own = |(key, array): (String, _)| {
         Some((key.strip_prefix(case)?.strip_prefix('/')?.into(), array))
     };
-    Ok(load_safetensors(fixture("layers.safetensors"))?.into_iter().filter_map(own).collect())
+    let all = load_safetensors(fixture("layers.safetensors"))?;
+    let arrays: BTreeMap<_, _> = all.into_iter().filter_map(own).collect();
+    assert!(!arrays.is_empty(), "the fixture has nothing under `{case}`");
+    Ok(arrays)
 }
 
 /// Takes the output's gradient, and then the inputs.

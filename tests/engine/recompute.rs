@@ -134,7 +134,7 @@ fn within(on: Target, bytes: usize) -> Target {
 }
 
 /// Tensors this small are fused across layers, which holds a clipped sum's factors together. Its
-/// memory is bounded at real sizes instead, further down.
+/// memory is bounded at real sizes instead, in `peaks.rs`.
 fn saves(plan: &PlanSummary, plain: &PlanSummary, task: Task, factor: f64) -> bool {
     let factor = if matches!(task, Task::ClippedSum(_)) { 1.1 } else { factor };
     factor * (plan.peak_bytes() as f64) < plain.peak_bytes() as f64

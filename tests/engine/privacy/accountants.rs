@@ -27,6 +27,7 @@ fn published_values() -> Result<()> {
 #[test]
 fn other_accountants_agree() -> Result<()> {
     let table = std::fs::read_to_string(crate::fixture("privacy.tsv")).unwrap();
+    assert!(table.lines().count() > 1, "the table has no rows");
     for line in table.lines().skip(1) {
         let row: Vec<f64> = line.split('\t').map(|cell| cell.parse().unwrap()).collect();
         let (&[rdp, opacus_rdp, pld, delta], phases) = row.split_first_chunk().unwrap();
