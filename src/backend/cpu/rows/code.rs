@@ -55,7 +55,7 @@ pub(super) enum Action {
     /// A select whose condition is the same along each row.
     Choose,
     /// The operands are positions and indices. Where they do not vary along rows and the result
-    /// does, each pair names a whole contiguous row. Where only the indices do, a row has one position.
+    /// does, each pair names a whole contiguous row.
     Gather {
         table: BufferId,
         stride: isize,

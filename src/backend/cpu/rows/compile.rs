@@ -182,11 +182,7 @@ impl Emitter<'_> {
         let whole_rows =
             !self.ops[index].spread.columns && self.tiling.columns.step(strides) == Some(1);
         let lookups = Spread { columns: spread.columns && !whole_rows, ..spread };
-        let starts = self.tiling.spread(strides);
-        let operands = match self.ops[index].spread.columns && !starts.columns {
-            true => [self.index(&table.position, starts), index],
-            false => [self.index(&table.position, lookups), self.expand(index, lookups)],
-        };
+        let operands = [self.index(&table.position, lookups), self.expand(index, lookups)];
         let action = Action::Gather { table: table.buffer, stride, extent };
         self.push(action, &operands, self.stored(table).size(), spread)
     }

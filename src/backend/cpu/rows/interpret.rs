@@ -353,22 +353,6 @@ impl<'a> Interpreter<'a> {
         result: View,
     ) {
         let ((height, width), lookups) = (self.shape(result.spread), self.shape(indices.spread).1);
-        if indices.spread.columns && !positions.spread.columns {
-            let last = extent as i64 - 1;
-            for row in 0..height {
-                // SAFETY: the rows belong to the views, and a clamped index stays inside the table.
-                unsafe {
-                    let start =
-                        table.cast::<T>().offset(*positions.row(row).cast::<i64>() as isize);
-                    let indices = slice::from_raw_parts(indices.row(row).cast::<i64>(), width);
-                    let to = result.row(row).cast::<T>();
-                    for (column, &index) in indices.iter().enumerate() {
-                        *to.add(column) = *start.offset(index.min(last).max(0) as isize * stride);
-                    }
-                }
-            }
-            return;
-        }
         for row in 0..height {
             // SAFETY: the rows belong to the views, and a clamped index stays inside the table.
             unsafe {
