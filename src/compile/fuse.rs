@@ -156,18 +156,19 @@ impl<'a> Fusion<'a> {
     fn merge(&mut self, a: TaskId, b: TaskId) -> bool {
         let (a_at, b_at) = (self.position[a], self.position[b]);
         let (early, late) = (a_at.min(b_at), a_at.max(b_at));
-        let count = self.members[early].len() + self.members[late].len();
-        if early == late
-            || count > MAX_TASKS
-            || !self.task(a).is_fusible()
-            || !self.task(b).is_fusible()
-        {
-            return early == late;
+        if early == late {
+            return true;
         }
-        let target = match () {
-            () if self.can_hoist(late, early) => early,
-            () if self.can_sink(early, late) => late,
-            () => return false,
+        let count = self.members[early].len() + self.members[late].len();
+        if count > MAX_TASKS || !self.task(a).is_fusible() || !self.task(b).is_fusible() {
+            return false;
+        }
+        let target = if self.can_hoist(late, early) {
+            early
+        } else if self.can_sink(early, late) {
+            late
+        } else {
+            return false;
         };
         let mut merged = [&self.members[early][..], &self.members[late]].concat();
         merged.sort_unstable();

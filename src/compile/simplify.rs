@@ -83,7 +83,10 @@ impl Simplifier {
             Op::MatMul { .. } | Op::Conv(..) | Op::ScatterAdd if sums_nothing() => Op::Fill(zero),
             Op::Check(check) => {
                 let index = self.fill(inputs[0])?;
-                (0..check.extent as i64).contains(&index.to_i64()).then_some(Op::Fill(index))?
+                if !(0..check.extent as i64).contains(&index.to_i64()) {
+                    return None;
+                }
+                Op::Fill(index)
             }
             _ if op.is_view() || op.is_elementwise() => match fills() {
                 Some(values) => Op::Fill(evaluate(op, &values, ty.dtype)),

@@ -32,8 +32,11 @@ impl<'g> Examples<'g> {
     ) -> Self {
         let (mut activations, mut weights) = (HashSet::new(), HashSet::new());
         for &tensor in forward {
-            let is_batched = vectorizer.map(tensor).is_batched();
-            if is_batched { &mut activations } else { &mut weights }.insert(tensor.numel());
+            if vectorizer.map(tensor).is_batched() {
+                activations.insert(tensor.numel());
+            } else {
+                weights.insert(tensor.numel());
+            }
         }
         let largest = activations.iter().copied().max().unwrap_or(0);
 
@@ -82,7 +85,9 @@ impl<'g> Examples<'g> {
         let graph = gradient.graph;
         // No two parts that build anything start at the same node.
         let salt = graph.nodes().len();
-        let (mut seen, mut stack, mut known) = (BTreeSet::new(), vec![gradient.id], Vec::new());
+        let mut seen = BTreeSet::new();
+        let mut stack = vec![gradient.id];
+        let mut known = Vec::new();
         while let Some(id) = stack.pop() {
             let (tensor, node) = (graph.tensor(id), graph.node(id));
             if !seen.insert(id) {

@@ -58,7 +58,8 @@ impl<'g> Gradient<'g> {
     }
 
     pub fn ghost_norms(&self) -> Norms<'g> {
-        let (grams, lengths) = (self.chunk_grams(), self.chunk_lengths());
+        let grams = self.chunk_grams();
+        let lengths = self.chunk_lengths();
         let chunks = grams.iter().zip(lengths);
         let (squares, errors): (Vec<_>, Vec<_>) =
             chunks.map(|(grams, lengths)| self.squares_and_errors(grams, lengths)).unzip();

@@ -82,7 +82,8 @@ impl<'g> Gradient<'g> {
         let uncancelled = (head.sqrt() + embedding.sqrt()).square();
 
         // Two more additions make the square. In a sum, the two parts are scaled and then added.
-        let (dense, two_roundings) = (self.dense_errors(), 2.0 * roundoff(self.dtype()));
+        let two_roundings = 2.0 * roundoff(self.dtype());
+        let dense = self.dense_errors();
         let error = (dense.squares + two_roundings) * uncancelled;
         let errors = ErrorBounds { sum: two_roundings + self.isolation_error(1), ..dense };
         let cancellation = Some(Cancellation { error, uncancelled });

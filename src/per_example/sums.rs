@@ -6,7 +6,7 @@ use super::ceiling::{product_error, roundoff};
 use super::cost::count;
 use super::dense::{recomputed, split};
 use super::gradient::{Form, Gradient, total};
-use super::terms::{Factor, Term, Terms};
+use super::terms::{Term, Terms};
 use crate::array::DType;
 use crate::graph::{ConvShape, Tensor};
 use crate::primitive::ConvPass;
@@ -229,15 +229,7 @@ impl<'g> Gradient<'g> {
 
     /// The sum of the squared gradients.
     pub fn sum_of_squares(&self) -> Tensor<'g> {
-        // The square of an outer product is the outer product of the squares; that of a sum is not.
-        let single = self.terms.as_ref().and_then(|terms| match terms.terms[..] {
-            [ref term @ Term::Outer(left, _)]
-                if left.positions() == 1 && terms.shared.is_none() =>
-            {
-                Some(term)
-            }
-            _ => None,
-        });
+        let single = self.single_outer_product().filter(|_| self.shared().is_none());
         let factored = single.map(|term| self.term_cost(term, self.dtype()));
         let form = self.choose("second moment", factored, self.dense_cost());
         match single.filter(|_| form == Form::Factored) {
@@ -248,16 +240,19 @@ impl<'g> Gradient<'g> {
         }
     }
 
+    /// The gradient's one term, if it has one position. Its square is then the product of its
+    /// factors' squares, which that of a sum is not.
+    pub fn single_outer_product(&self) -> Option<&Term<'g>> {
+        match &self.terms.as_ref()?.terms[..] {
+            [term @ Term::Outer(left, _)] if left.positions() == 1 => Some(term),
+            _ => None,
+        }
+    }
+
     /// One term's sum over examples and positions: a single product, as in an ordinary step.
-    fn summed(&self, term: &Term<'g>, dtype: DType) -> Tensor<'g> {
+    pub fn summed(&self, term: &Term<'g>, dtype: DType) -> Tensor<'g> {
         let sum = match term.cast(dtype).map(|tensor| tensor.merge_axes(0, 2)) {
-            Term::Outer(Factor::OneHot(rows, width), right) => {
-                right.tensor().scattered(rows, width)
-            }
-            Term::Outer(left, Factor::OneHot(columns, width)) => {
-                left.tensor().scattered(columns, width).t()
-            }
-            Term::Outer(left, right) => left.tensor().t().product(right.tensor(), true),
+            Term::Outer(left, right) => left.outer_sum(right, true),
             Term::Conv { input, gradient, shape } => {
                 let all = ConvShape { images: self.batch() * shape.images, precise: true, ..shape };
                 input.convolved(gradient, ConvPass::WeightGradient, &all)

@@ -90,6 +90,15 @@ impl<'g> Factor<'g> {
         }
     }
 
+    /// The sum over positions of each row's outer product with that of `right`: `[.., width, width']`.
+    pub fn outer_sum(self, right: Self, precise: bool) -> Tensor<'g> {
+        match (self, right) {
+            (Self::OneHot(rows, width), _) => right.tensor().scattered(rows, width),
+            (Self::Dense(left), Self::OneHot(columns, width)) => left.scattered(columns, width).t(),
+            (Self::Dense(left), Self::Dense(right)) => left.t().product(right, precise),
+        }
+    }
+
     /// Each row times a `[width, k]` matrix: `[B, T, k]`.
     pub fn times(self, matrix: Tensor<'g>) -> Tensor<'g> {
         let shape = [self.tensor().extent(0), self.positions(), matrix.extent(1)];
@@ -142,13 +151,7 @@ impl<'g> Term<'g> {
     /// A batched term of one type, multiplied out for each example.
     pub fn dense(&self) -> Tensor<'g> {
         match *self {
-            Self::Outer(Factor::OneHot(rows, width), right) => {
-                right.tensor().scattered(rows, width)
-            }
-            Self::Outer(left, Factor::OneHot(columns, width)) => {
-                left.tensor().scattered(columns, width).t()
-            }
-            Self::Outer(left, right) => left.tensor().t().product(right.tensor(), false),
+            Self::Outer(left, right) => left.outer_sum(right, false),
             Self::Conv { input, gradient, ref shape } => {
                 let each = ConvShape { sets: input.extent(0), ..shape.clone() };
                 let gradient = gradient.merge_axes(0, 2);
@@ -180,9 +183,13 @@ impl<'g> Term<'g> {
         };
         // `[B, images, channels, output 0, taps 0, output 1, taps 1, ..]`
         let axes = shape.windows.len();
-        let unfold = |x: Tensor<'g>, axis: usize| x.unfolded(3 + axis, shape.windows[axis]);
-        let windows = (0..axes).rev().fold(input, unfold);
-        let (outputs, taps) = ((0..axes).map(|i| 3 + 2 * i), (0..axes).map(|i| 4 + 2 * i));
+        let mut windows = input;
+        for axis in (0..axes).rev() {
+            windows = windows.unfolded(3 + axis, shape.windows[axis]);
+        }
+        let outputs = (0..axes).map(|axis| 3 + 2 * axis);
+        let taps = (0..axes).map(|axis| 4 + 2 * axis);
+        // `[B, images, outputs.., channels, taps..]`, and then `[B, positions, channels * taps]`
         let patches =
             windows.permuted([0, 1].into_iter().chain(outputs).chain([2]).chain(taps).collect());
         let patches = patches.merge_axes(2 + axes, patches.rank()).merge_axes(1, 2 + axes);

@@ -4,13 +4,14 @@
 //! deviations from zero. So dense gradients are centred first, and factors are multiplied in `f64`.
 
 use super::gradient::{Form, Gradient};
-use super::terms::{Factor, Term};
+use super::terms::Term;
 use crate::array::DType;
 use crate::graph::Tensor;
 
 impl<'g> Gradient<'g> {
     /// With the divisor `B`, in the parameter's shape.
     pub fn variance(&self) -> Tensor<'g> {
+        // What all examples share adds nothing to the variance.
         let term = self.single_outer_product().filter(|_| self.dtype() != DType::F64);
         let factored = term.map(|term| 2.0 * self.term_cost(term, DType::F64));
         let form = self.choose("variance", factored, 2.0 * self.dense_cost());
@@ -22,33 +23,11 @@ impl<'g> Gradient<'g> {
         (sum_of_squares / count - (sum / count).square()).maximum(0.0).cast(self.dtype())
     }
 
-    /// The gradient's one term, if it has one position. Its square is then the product of its squares.
-    fn single_outer_product(&self) -> Option<&Term<'g>> {
-        let terms = self.terms.as_ref()?;
-        // What all examples share adds nothing to the variance.
-        match &terms.terms[..] {
-            [term @ Term::Outer(left, _)] if left.positions() == 1 => Some(term),
-            _ => None,
-        }
-    }
-
     /// The sum over examples of a term and of its square, in `f64`.
     fn wide_moments(&self, term: &Term<'g>) -> [Tensor<'g>; 2] {
-        let term = term.cast(DType::F64).map(|factor| factor.merge_axes(0, 2));
+        let term = term.cast(DType::F64);
         let squared = term.map_values(Tensor::square);
-        [term, squared].map(|term| {
-            let sum = match term {
-                Term::Outer(Factor::OneHot(rows, width), right) => {
-                    right.tensor().scattered(rows, width)
-                }
-                Term::Outer(left, Factor::OneHot(columns, width)) => {
-                    left.tensor().scattered(columns, width).t()
-                }
-                Term::Outer(left, right) => left.tensor().t().product(right.tensor(), true),
-                Term::Conv { .. } => unreachable!("the term is an outer product"),
-            };
-            sum.reshape(self.one.shape())
-        })
+        [self.summed(&term, DType::F64), self.summed(&squared, DType::F64)]
     }
 
     /// The sum over examples of the deviation from the mean and of its square. The first is not quite

@@ -15,10 +15,11 @@ use crate::plan::Gemm;
 pub(super) fn lower<T: Float>(lowering: &mut Lowering, gemm: &Gemm) {
     let ([a_row, a_depth], [b_depth, b_column]) = (strides(&gemm.a), strides(&gemm.b));
     let vector_is_a = gemm.m == 1;
-    let (len, vector_stride, depth_stride, result_stride, line_stride) = match vector_is_a {
-        true => (gemm.n, a_depth, b_depth, 1, b_column),
-        false => (gemm.m, b_depth, a_depth, gemm.c.leading, a_row),
-    };
+    let len = if vector_is_a { gemm.n } else { gemm.m };
+    let vector_stride = if vector_is_a { a_depth } else { b_depth };
+    let result_stride = if vector_is_a { 1 } else { gemm.c.leading };
+    let [depth_stride, line_stride] =
+        if vector_is_a { [b_depth, b_column] } else { [a_depth, a_row] };
     // The matrix is contiguous along one of its axes, and is read along that one.
     let by_dots = line_stride != 1 || depth_stride == 1 && gemm.k > 1;
     let (span, depth) = if by_dots { (16, 4096) } else { (512, 256) };

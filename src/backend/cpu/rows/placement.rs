@@ -74,10 +74,12 @@ fn patch_in_place(pass: &mut Pass, tiling: &Tiling, lowering: &Lowering) {
                 && ops[op].size == size
         };
         let is_constant = |op: usize| matches!(ops[op].place, Place::Constant(_));
-        let (value, when) = match () {
-            () if is_destination(a) && is_constant(b) => (b, false),
-            () if is_destination(b) && is_constant(a) => (a, true),
-            () => continue,
+        let (value, when) = if is_destination(a) && is_constant(b) {
+            (b, false)
+        } else if is_destination(b) && is_constant(a) {
+            (a, true)
+        } else {
+            continue;
         };
         if let Some(pitch) = tiling.pitch_in_place(&access.position.strides) {
             ops[store].action = Action::Patch { access: access.clone(), pitch, when };
