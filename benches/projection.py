@@ -7,9 +7,12 @@ Flags after `--` go to `pergrad extract`.
 """
 
 import argparse
+import os
 import resource
 import subprocess
+import sys
 import tempfile
+import time
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -46,7 +49,7 @@ def print_accuracy(options: argparse.Namespace, output: Path) -> None:
     extract(options, output, options.compared, "--what", "gram")
     exact = cosines(load_file(output)["gram"].astype(np.float64))
     print(f"exact cosines: {np.sqrt(np.mean(exact**2)):.3f} RMS")
-    for name in MAPS:
+    for name in options.maps:
         estimates = []
         for seed in range(options.seeds):
             extract(options, output, options.compared, *projection_flags(name, seed))
@@ -58,27 +61,40 @@ def print_accuracy(options: argparse.Namespace, output: Path) -> None:
         print(f"{flips:.0%} of signs differ between seeds")
 
 
+def time_to_write(path: Path) -> float:
+    """The processor time that it takes to write this file's bytes again, with nothing computed."""
+    contents = path.read_bytes()
+    start = time.process_time()
+    with path.with_suffix(".copy").open("wb") as copy:
+        copy.write(contents)
+        os.fsync(copy.fileno())
+    return time.process_time() - start
+
+
 def print_cost(options: argparse.Namespace, output: Path) -> None:
-    jobs = {"norms": ["--what", "norms"]} | {name: projection_flags(name) for name in MAPS}
-    times: dict[str, list[float]] = {name: [] for name in jobs}
+    jobs = {"norms": ["--what", "norms"]} | {name: projection_flags(name) for name in options.maps}
+    times: dict[str, list[float]] = {name: [] for name in [*jobs, "writing alone"]}
     for _ in range(options.repeats):
         for name, flags in jobs.items():
             times[name].append(extract(options, output, options.timed, *flags))
+        times["writing alone"].append(time_to_write(output))
     for name, seconds in times.items():
-        print(f"{name}: {min(seconds):.2f} s, {min(seconds) / min(times['norms']):.2f} of norms")
+        print(f"{name}: {min(seconds):.3f} s, {min(seconds) / min(times['norms']):.2f} of norms")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("data")
-    parser.add_argument("flags", nargs="*")
     parser.add_argument("--compared", type=int, default=32, help="examples whose cosines count")
     parser.add_argument("--timed", type=int, default=256, help="examples in a timed run")
+    parser.add_argument("--maps", nargs="+", choices=MAPS, default=MAPS)
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--pergrad", type=Path, default="target/release/pergrad")
-    options = parser.parse_args()
+    end = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
+    options = parser.parse_args(sys.argv[1:end])
+    options.flags = sys.argv[end + 1 :]
     with tempfile.TemporaryDirectory() as folder:
         output = Path(folder) / "out.safetensors"
         print_accuracy(options, output)
