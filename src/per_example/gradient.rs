@@ -74,6 +74,13 @@ impl<'g> Gradient<'g> {
         if stays_narrow { a.dtype() } else { self.dtype() }
     }
 
+    /// The rows and columns of a parameter that is no vector. Its rows are its first axis longer than 1.
+    pub fn matrix_shape(&self) -> Option<[usize; 2]> {
+        let len = self.one.numel();
+        let rows = self.one.shape().into_iter().find(|&extent| extent > 1)?;
+        (rows < len).then_some([rows, len / rows])
+    }
+
     pub fn zeros(&self, shape: impl AsRef<[usize]>) -> Tensor<'g> {
         self.graph().zeros(self.dtype(), shape)
     }

@@ -1,4 +1,4 @@
-//! The random numbers of one parameter's map. They are hashes of positions, so none is stored.
+//! The random numbers of a map. They are hashes of positions, so none is stored.
 
 use crate::array::DType;
 use crate::graph::{Graph, Tensor};
@@ -12,9 +12,13 @@ pub(super) struct Draws<'g> {
 }
 
 impl<'g> Draws<'g> {
-    pub fn new(gradient: &Gradient<'g>, seed: u64) -> Self {
+    pub fn new(graph: &'g Graph, seed: u64) -> Self {
+        Self { graph, stream: Stream::new(seed) }
+    }
+
+    pub fn of_parameter(gradient: &Gradient<'g>, seed: u64) -> Self {
         let graph = gradient.graph();
-        Self { graph, stream: Stream::new(seed).named(graph.variables().name(gradient.variable)) }
+        Self::new(graph, seed).named(graph.variables().name(gradient.variable))
     }
 
     /// Independent draws for each name.
@@ -24,7 +28,7 @@ impl<'g> Draws<'g> {
 
     /// 1 or -1 for each of `positions`.
     pub fn signs(self, positions: Tensor<'g>, dtype: DType) -> Tensor<'g> {
-        1.0 - 2.0 * self.bits(positions).lt(0.0).cast(dtype)
+        sign_of(self.bits(positions), dtype)
     }
 
     /// The [`signs`](Self::signs) of a matrix's row-major positions.
@@ -37,11 +41,17 @@ impl<'g> Draws<'g> {
         (self.bits(positions) & self.graph.integer(i64::MAX)) % bound as f64
     }
 
-    pub fn permutation(self, len: usize) -> Vec<usize> {
-        self.stream.permutation(len)
+    /// What [`Tensor::hash`] takes to give these draws' bits.
+    pub fn key(self) -> i64 {
+        self.stream.key()
     }
 
     fn bits(self, positions: Tensor<'g>) -> Tensor<'g> {
-        self.graph.integer(self.stream.key()).hash(positions)
+        self.graph.integer(self.key()).hash(positions)
     }
+}
+
+/// 1 or -1, from the highest of each integer's random `bits`.
+pub(super) fn sign_of(bits: Tensor<'_>, dtype: DType) -> Tensor<'_> {
+    1.0 - 2.0 * bits.lt(0.0).cast(dtype)
 }

@@ -11,13 +11,9 @@ use crate::per_example::gradient::{Form, Gradient, total};
 use crate::per_example::terms::{Factor, Terms};
 
 /// `[B, dimensions]`
-pub(super) fn project<'g>(
-    gradient: &Gradient<'g>,
-    matrix: Option<[usize; 2]>,
-    dimensions: usize,
-    draws: Draws<'g>,
-) -> Tensor<'g> {
-    match matrix.filter(|_| gradient.one.numel() > 2 * dimensions) {
+pub(super) fn project<'g>(gradient: &Gradient<'g>, dimensions: usize, seed: u64) -> Tensor<'g> {
+    let draws = Draws::of_parameter(gradient, seed);
+    match gradient.matrix_shape().filter(|_| gradient.one.numel() > 2 * dimensions) {
         Some(shape) => project_matrix(gradient, shape, dimensions, draws),
         None => count_sketch(gradient, dimensions, draws),
     }

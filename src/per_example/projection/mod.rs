@@ -7,22 +7,19 @@
 mod draws;
 mod hadamard;
 mod kronecker;
-mod side;
 
 use std::fmt;
 use std::str::FromStr;
 
 use super::PerExample;
-use super::gradient::Gradient;
 use crate::error::{Error, Result, ensure, error};
 use crate::graph::Tensor;
-use draws::Draws;
 
 /// The random linear map of a projection. Only projections with the same one can be compared.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ProjectionMap {
-    /// `hadamard-sketch-1`: about as accurate as a Gaussian matrix, whatever the parameters' shapes.
+    /// `hadamard-sketch-1`: nearly as accurate as a Gaussian matrix, whatever the parameters' shapes.
     #[default]
     HadamardSketch1,
     /// `kronecker-sketch-1`: several times less accurate for large matrices. It is for comparing with
@@ -62,7 +59,8 @@ impl<'g> PerExample<'g> {
     /// A random projection of each example's gradient: `[B, dimensions]`.
     ///
     /// Dot products of projections with one `seed` are unbiased estimates of those of the gradients,
-    /// across batches and runs too. Their error is about `1 / sqrt(dimensions)` of the two norms' product.
+    /// across batches and runs too. Their error is about `1 / sqrt(dimensions)` of the two norms' product,
+    /// and up to half as much again for a single large matrix.
     #[track_caller]
     pub fn project(&self, dimensions: usize, seed: u64) -> Tensor<'g> {
         self.project_with(ProjectionMap::default(), dimensions, seed)
@@ -78,20 +76,14 @@ impl<'g> PerExample<'g> {
                 InvalidArgument,
                 "a projection has 1 to 2^30 dimensions, got {dimensions}"
             );
-            let project = match map {
-                ProjectionMap::HadamardSketch1 => hadamard::project,
-                ProjectionMap::KroneckerSketch1 => kronecker::project,
-            };
-            Ok(self.over_parameters(|_, each| {
-                project(each, matrix_shape(each), dimensions, Draws::new(each, seed))
-            }))
+            Ok(match map {
+                ProjectionMap::HadamardSketch1 => {
+                    hadamard::project(&self.gradients, dimensions, seed)
+                }
+                ProjectionMap::KroneckerSketch1 => {
+                    self.over_parameters(|_, each| kronecker::project(each, dimensions, seed))
+                }
+            })
         })
     }
-}
-
-/// The rows and columns of a parameter that is no vector. Its rows are its first axis longer than 1.
-fn matrix_shape(gradient: &Gradient<'_>) -> Option<[usize; 2]> {
-    let len = gradient.one.numel();
-    let rows = gradient.one.shape().into_iter().find(|&extent| extent > 1)?;
-    (rows < len).then_some([rows, len / rows])
 }
