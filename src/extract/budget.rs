@@ -16,6 +16,9 @@ const STAGING: usize = 64 << 20;
 /// A batch of this many bytes keeps a CPU busy, however small the model.
 const LEAST_USEFUL: usize = 32 << 20;
 
+/// Past this many examples, a small model's batch outgrows a CPU's caches.
+const CACHED_SIZE: usize = 256;
+
 /// The memory that a job's batches may take.
 pub(crate) struct Budget {
     /// What the model and the process hold whatever the batch.
@@ -108,6 +111,14 @@ impl Budget {
                 let useful_bytes = (store.bytes() / 2).clamp(LEAST_USEFUL, self.useful_bytes);
                 Self { useful_bytes, ..self }
             }
+            Device::Cuda(_) => self,
+        }
+    }
+
+    /// Keeps a CPU's batches small, for a job that does no more work for having more of them.
+    pub fn within_caches(self, device: Device) -> Self {
+        match device {
+            Device::Cpu => Self { useful_size: CACHED_SIZE, ..self },
             Device::Cuda(_) => self,
         }
     }

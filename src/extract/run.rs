@@ -210,7 +210,12 @@ impl Extraction<'_> {
 
     fn fit_batches(&self, store: &Store, contents: &Contents) -> Result<Batches> {
         let Self { job, request, objective, examples, .. } = *self;
-        let budget = Budget::new(job, store).reserving(Totals::needs(contents, self.range.len()));
+        let totals_bytes = Totals::needs(contents, self.range.len());
+        let mut budget = Budget::new(job, store).reserving(totals_bytes);
+        // A Gram matrix takes a run for every two batches.
+        if !request.has(Output::Gram) {
+            budget = budget.within_caches(store.device());
+        }
         let mut blocks = Blocks::new(objective);
         Batches::fitted(&budget, examples, self.range.clone(), |batch, fit| {
             let mut needs = footprint(objective, request, store, batch, fit)?;
