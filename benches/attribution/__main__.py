@@ -14,14 +14,20 @@ import sys
 import tempfile
 import warnings
 from pathlib import Path
+from typing import Any
 
 import datamodel
 import kron
 import torch
+from held_out import Normalised, Pooling, Tanh, Transformer
 from replay import replay
 from suspects import suspects
 from tool import Cost, Tool
-from workloads import WORKLOADS, Folders, Workload
+from workloads import Cnn, Folders, LanguageModel, Mlp, Workload
+
+MAIN = (Mlp, Cnn, LanguageModel)
+HELD_OUT = (Tanh, Pooling, Normalised, Transformer)
+WORKLOADS: dict[str, Any] = {kind.name: kind for kind in (*MAIN, *HELD_OUT)}
 
 
 def queries(workload: Workload, tool: Tool, options: argparse.Namespace) -> None:

@@ -14,9 +14,11 @@ import datamodel
 import torch
 from tool import Cost
 from torch import Tensor, nn
-from workloads import IGNORED, WORKLOADS, Data, Folders, Workload
+from workloads import IGNORED, Data, Folders, Mlp, Workload
 
 BATCH_SIZES = (32, 128, 512)
+# Of the datamodeling score, for which one more damping is tried.
+LEAST_GAIN = 0.001
 
 
 @dataclass(frozen=True)
@@ -114,16 +116,14 @@ def resident_mebibytes(field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
 
 
-def cost_here(name: str, folders: Folders, setting: Setting) -> Cost:
+def cost_here(kind: type[Workload], folders: Folders, setting: Setting) -> Cost:
     """What fitting and scoring add to a process that has its libraries, model and data loaded."""
     torch.set_num_threads(1)
-    workload = WORKLOADS[name](folders)
+    workload = kind(folders)
     with tempfile.TemporaryDirectory() as folder:
         # Some of PyTorch is imported on first use, which is start-up too.
         tiny = Data(torch.ones(2, 2), torch.arange(2))
-        warm_up = Analysis(
-            WORKLOADS["mlp"](folders), nn.Sequential(nn.Linear(2, 2)), (tiny, tiny), folder
-        )
+        warm_up = Analysis(Mlp(folders), nn.Sequential(nn.Linear(2, 2)), (tiny, tiny), folder)
         warm_up.fit(setting)
         warm_up.scores(setting)
 
@@ -137,7 +137,7 @@ def cost_here(name: str, folders: Folders, setting: Setting) -> Cost:
 
 def cost(workload: Workload, setting: Setting) -> Cost:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        return fresh.submit(cost_here, workload.name, workload.folders, setting).result()
+        return fresh.submit(cost_here, type(workload), workload.folders, setting).result()
 
 
 @dataclass(frozen=True)
@@ -170,7 +170,7 @@ def tune(workload: Workload) -> Tuned:
             score(Setting(empirical))
             # The score has one peak in the damping, so climbing finds it.
             for step in (1, -1):
-                while score_at(empirical, level + step) > score_at(empirical, level):
+                while score_at(empirical, level + step) > score_at(empirical, level) + LEAST_GAIN:
                     level += step
     best = max(scores, key=lambda setting: scores[setting])
     costs = {}

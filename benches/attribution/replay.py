@@ -100,7 +100,7 @@ def replay(workload: Workload, tool: Tool, options: argparse.Namespace) -> None:
         workload.save_data(data, path)
         return path
 
-    for run in RUNS[workload.name]:
+    for run in RUNS.get(workload.name, []):
         data, queries = workload.splits[0][: run.examples], workload.splits[1][:QUERIES]
         start = tool.folder / f"start-{workload.name}{workload.model_suffix}"
         workload.save_model(run.initial(workload), start)

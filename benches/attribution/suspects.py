@@ -72,13 +72,15 @@ def prepared(workload: Workload, case: str) -> tuple[Path, Path, Any]:
     return model_path, Path(data_path), np.load(facts)
 
 
-def with_distilgpt2(workload: LanguageModel, tool: Tool) -> float:
-    """The AUROC on texts of one to five sentences, by a model that knows more English than ours."""
+def with_distilgpt2(workload: LanguageModel, tool: Tool) -> tuple[list[str | Path], Any]:
+    """A model that knows more English than ours, fine-tuned on texts of one to five sentences."""
     supply, lengths = iter(sentences(workload)), random.Random(0).choices(range(1, 6), k=300)
     texts, is_bad = shuffled([". ".join(islice(supply, length)) for length in lengths])
-    path = tool.folder / "texts.jsonl"
-    path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    return auroc(tool.own_scores("distilbert/distilgpt2", path, "--suspects"), is_bad.numpy())
+    path, model = workload.cache / "passages.jsonl", workload.cache / "distilgpt2"
+    if not model.exists():
+        path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+        tool.run("train", "distilbert/distilgpt2", path, "--epochs", "1", "-o", model)
+    return [model, path], is_bad.numpy()
 
 
 def suspects(workload: Workload, tool: Tool, options: argparse.Namespace) -> None:
@@ -91,6 +93,6 @@ def suspects(workload: Workload, tool: Tool, options: argparse.Namespace) -> Non
         results = [f"{name} {auroc(it, facts['is_bad']):.4f}" for name, it in rankings.items()]
         print(f"{workload.name:4} {case:21} AUROC of {', '.join(results)}", flush=True)
     if isinstance(workload, LanguageModel):
-        print(
-            f"distilgpt2 shuffled        AUROC of --suspects {with_distilgpt2(workload, tool):.4f}"
-        )
+        line, is_bad = with_distilgpt2(workload, tool)
+        found = auroc(tool.own_scores(*line, "--suspects"), is_bad)
+        print(f"distilgpt2 shuffled        AUROC of --suspects {found:.4f}", flush=True)

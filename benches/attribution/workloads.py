@@ -1,4 +1,4 @@
-"""The three models, their data, and how PyTorch trains them."""
+"""The three main models, their data, and how PyTorch trains them."""
 
 import copy
 import json
@@ -26,11 +26,17 @@ class Folders:
 
 @dataclass(frozen=True)
 class Recipe:
-    """Adam with no weight decay or clipping, at a rate that falls linearly to 0."""
+    """Adam, or SGD with momentum and weight decay, at a rate that falls linearly to 0."""
 
     epochs: int
     batch_size: int
     learning_rate: float
+    is_sgd: bool = False
+
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        if self.is_sgd:
+            return torch.optim.SGD(model.parameters(), momentum=0.9, weight_decay=1e-3, fused=True)
+        return torch.optim.Adam(model.parameters(), fused=True)
 
 
 @dataclass(frozen=True)
@@ -101,15 +107,15 @@ class Workload(ABC):
     def fit(self, model: nn.Module, data: Data, recipe: Recipe) -> nn.Module:
         orders = [torch.randperm(len(data)) for _ in range(recipe.epochs)]
         batches = [rows for order in orders for rows in order.split(recipe.batch_size)]
-        return self.fit_batches(model, data, batches, recipe.learning_rate)
+        return self.fit_batches(model, data, batches, recipe)
 
     def fit_batches(
-        self, model: nn.Module, data: Data, batches: list[Tensor], rate: float
+        self, model: nn.Module, data: Data, batches: list[Tensor], recipe: Recipe
     ) -> nn.Module:
-        optimizer = torch.optim.Adam(model.parameters(), rate, fused=True)
+        optimizer = recipe.optimizer(model)
         for step, rows in enumerate(batches):
             batch = data[rows]
-            optimizer.param_groups[0]["lr"] = rate * (1 - step / len(batches))
+            optimizer.param_groups[0]["lr"] = recipe.learning_rate * (1 - step / len(batches))
             optimizer.zero_grad()
             (self.losses(model, batch).sum() / batch.counts().sum()).backward()
             optimizer.step()
@@ -173,7 +179,7 @@ class Classifier(Workload):
         return logits[is_label] - logits.masked_fill(is_label, -torch.inf).logsumexp(1)
 
     def save_model(self, model: nn.Module, path: Path) -> None:
-        torch.onnx.export(model, (torch.zeros(1, 1, 28, 28),), path, dynamo=False)
+        torch.onnx.export(model, (self.splits[0].inputs[:1],), path, dynamo=False)
 
     def save_data(self, data: Data, path: Path) -> None:
         np.savez(path, x=data.inputs.numpy(), target=data.targets.numpy())
@@ -267,9 +273,10 @@ class LanguageModel(Workload):
             torch.manual_seed(0)
             definitions = self.encode(self.corpus[0])
             # Texts of one length go together, so that no time goes on padding.
-            groups = definitions.counts().argsort(stable=True).split(32)
+            recipe = Recipe(epochs=1, batch_size=32, learning_rate=4e-3)
+            groups = definitions.counts().argsort(stable=True).split(recipe.batch_size)
             batches = [groups[index] for index in torch.randperm(len(groups))]
-            model = self.fit_batches(LlamaForCausalLM(config), definitions, batches, rate=4e-3)
+            model = self.fit_batches(LlamaForCausalLM(config), definitions, batches, recipe)
             self.save_model(model, path)
         return LlamaForCausalLM.from_pretrained(path)
 
@@ -286,10 +293,3 @@ class LanguageModel(Workload):
     def save_data(self, data: Data, path: Path) -> None:
         texts = [self.tokenizer.decode(row[row != IGNORED].tolist()) for row in data.targets]
         path.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-
-
-WORKLOADS: dict[str, type[Mlp | Cnn | LanguageModel]] = {
-    "mlp": Mlp,
-    "cnn": Cnn,
-    "lm": LanguageModel,
-}
