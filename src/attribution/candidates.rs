@@ -21,6 +21,8 @@ pub(super) struct Candidates {
     /// `[queries, places]`, with each row in rising order.
     lists: Array,
     places: usize,
+    /// The examples that this shard scores.
+    share: Range<usize>,
 }
 
 impl Candidates {
@@ -52,13 +54,17 @@ impl Candidates {
             store.set(saved, lists)?;
             journal.save(ENTRY, Settings::default(), &store, &[saved])?;
         }
-        Ok(Self { lists: store.get(saved)?, places })
+        Ok(Self { lists: store.get(saved)?, places, share: 0..EMPTY as usize })
+    }
+
+    pub fn within(self, share: Range<usize>) -> Self {
+        Self { share, ..self }
     }
 
     /// The candidates of any of these queries, in rising order.
     pub fn of(&self, queries: Range<usize>) -> Vec<usize> {
-        let listed = self.lists_of(queries).iter().filter(|&&example| example != EMPTY);
-        let mut examples: Vec<_> = listed.map(|&example| example as usize).collect();
+        let listed = self.lists_of(queries).iter().map(|&example| example as usize);
+        let mut examples: Vec<_> = listed.filter(|example| self.share.contains(example)).collect();
         examples.sort_unstable();
         examples.dedup();
         examples

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::factors::{Damped, Inverse};
 use super::parts;
+use super::stage::stage;
 use super::work::Work;
 use crate::array::{Array, DType};
 use crate::data::Examples;
@@ -12,6 +13,9 @@ use crate::extract::{Loaded, Pass, overlap};
 use crate::graph::{Graph, Tensor, Variable};
 use crate::per_example::{Layer, PerExample};
 use crate::runtime::Program;
+
+/// It takes the least normal `f32` to [`FAINT`](super::norms::FAINT).
+const MAGNIFICATION: f64 = 1e23;
 
 /// How a layer's directions are held.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -46,6 +50,8 @@ pub(super) struct Recipe<'a> {
     /// The name of each parameter.
     pub names: &'a [String],
     pub preconditioner: Option<&'a Damped>,
+    /// Queries whose dense gradients are [magnified](Self::magnification), in rising order.
+    pub faint: &'a [usize],
 }
 
 /// Those of some queries, for some layers.
@@ -64,6 +70,11 @@ impl<'a> Recipe<'a> {
         let factors = self.preconditioner.map_or(0, |it| it.factors.layout.elements(layer));
         // One query's gradient, its copy in another basis, and the two results that are in transit.
         parts::bytes(queries * each + factors, 4 * each)
+    }
+
+    /// What a query's gradient is multiplied by, so that its product with another faint one stays in range.
+    pub fn magnification(&self, query: usize) -> f64 {
+        if self.faint.binary_search(&query).is_ok() { MAGNIFICATION } else { 1.0 }
     }
 
     pub fn load(
@@ -105,6 +116,7 @@ impl<'a> Directions<'a> {
         layers: Range<usize>,
         inverse: Option<&Inverse<'_>>,
     ) -> Result<()> {
+        let _stage = stage("preparing the queries");
         let Work { loaded, journal, .. } = work;
         let Loaded { job, objective, .. } = *loaded;
         let examples = self.recipe.queries;
@@ -125,14 +137,29 @@ impl<'a> Directions<'a> {
         let device = loaded.store.device();
         let read = (0..batches.len()).map(|batch| Ok((batch, examples.batch(batches.get(batch))?)));
         let compute = |(batch, arrays): (usize, Vec<Array>)| {
-            let rows = Vec::from_iter(batches.get(batch).iter().map(|it| it - self.queries.start));
-            for (&variable, values) in variables.clone().zip(program.run(loaded.store, &arrays)?) {
+            let queries = batches.get(batch);
+            let rows = Vec::from_iter(queries.iter().map(|it| it - self.queries.start));
+            let results = program.run(loaded.store, &arrays)?;
+            for (&variable, mut values) in variables.clone().zip(results) {
+                self.magnify(&mut values, queries);
                 loaded.store.set_rows(variable, &rows, &values)?;
             }
             job.report_progress(batches.before(batch + 1).len(), self.queries.len());
             Ok(())
         };
         overlap(device, read, compute, Ok)
+    }
+
+    /// `values` has a row for each of the `queries`.
+    fn magnify(&self, values: &mut Array, queries: &[usize]) {
+        let width = values.len() / queries.len();
+        let rows = bytemuck::cast_slice_mut::<_, f32>(values.bytes_mut()).chunks_mut(width);
+        for (row, &query) in rows.zip(queries) {
+            let magnification = self.recipe.magnification(query) as f32;
+            if magnification != 1.0 {
+                row.iter_mut().for_each(|value| *value *= magnification);
+            }
+        }
     }
 
     fn of_batch<'g>(

@@ -2,7 +2,8 @@
 
 use super::directions::{Form, Recipe};
 use super::layout::{find_layers, parameter_names};
-use super::pairwise::{Pairwise, Queries, norms};
+use super::norms::norms;
+use super::pairwise::{Pairwise, Queries};
 use super::survey::Survey;
 use super::table::Table;
 use super::work::Work;
@@ -30,10 +31,13 @@ pub(super) fn rank_queries(
         _ => None,
     };
     let found = find_layers(&work.loaded, examples)?;
-    let forms = found.iter().map(form).collect();
+    // Any multiple of a query's gradient has its cosines, but there is no telling which factor is the faint one.
+    let faint = &if norms.is_some() { queries.faint() } else { Vec::new() };
+    let forms =
+        found.iter().map(|it| if faint.is_empty() { form(it) } else { Form::Dense }).collect();
     let layers = &Vec::from_iter(found.into_iter().map(|found| found.layer));
     let names = &parameter_names(&work.loaded);
-    let recipe = Recipe { queries: examples, layers, forms, names, preconditioner: None };
+    let recipe = Recipe { queries: examples, layers, forms, names, preconditioner: None, faint };
     let room = parts::room(work, &[work.training, examples])?;
     Pairwise { queries, recipe, norms, room }.rank(work, table)
 }

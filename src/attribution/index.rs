@@ -5,6 +5,7 @@ use std::ops::Range;
 
 use super::Scoring;
 use super::scoring::MAX_PROJECTION_DIM;
+use super::stage::stage;
 use super::survey::Survey;
 use crate::array::{Array, DType, unreadable};
 use crate::data::Examples;
@@ -72,6 +73,7 @@ impl Index {
         pass: &Pass<'_>,
         projection: Projection,
     ) -> Result<Self> {
+        let _stage = stage("projecting");
         let rows = loaded.gradient_rows(journal, pass, |_, gradients| projection.of(gradients))?;
         Ok(Self { rows, voided: Vec::new(), projection })
     }
@@ -95,10 +97,15 @@ impl Index {
         self.rows.width
     }
 
-    /// All the rows, `size` at a time, with their indices.
-    pub fn blocks(&self, size: usize) -> impl Iterator<Item = Result<(Range<usize>, Array)>> {
-        self.rows.blocks(size).map(|block| {
-            let (rows, mut array) = block?;
+    /// These rows, `size` at a time, with their indices.
+    pub fn blocks(
+        &self,
+        all: Range<usize>,
+        size: usize,
+    ) -> impl Iterator<Item = Result<(Range<usize>, Array)>> {
+        all.clone().step_by(size).map(move |start| {
+            let rows = start..all.end.min(start + size);
+            let mut array = self.rows.read(rows.clone())?;
             let values = bytemuck::cast_slice_mut::<_, f32>(array.bytes_mut());
             for (row, values) in rows.clone().zip(values.chunks_mut(self.dimensions())) {
                 if self.is_voided(row) {

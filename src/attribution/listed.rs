@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::ranking::Scored;
+use super::roughness::Roughness;
 
 /// What a report shows unless it is asked for more.
 pub(crate) const SHOWN_QUERIES: usize = 24;
@@ -74,6 +75,9 @@ pub(crate) struct Listed {
     pub queries: BTreeMap<usize, Reading>,
     /// In the order of the model's outputs, if they have names.
     pub classes: Vec<String>,
+    /// Of a run that was replayed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub roughness: Option<Roughness>,
 }
 
 /// The helpful rows and the harmful, each from the strongest.
@@ -182,6 +186,8 @@ impl Listed {
         if self.classes.is_empty() {
             self.classes = other.classes;
         }
+        let tested = self.roughness.into_iter().chain(other.roughness);
+        self.roughness = tested.max_by(|a, b| a.miss.total_cmp(&b.miss));
         self.ranking.extend(other.ranking);
         self.ranking.sort_by(|a, b| b.score.total_cmp(&a.score).then(a.index.cmp(&b.index)));
         self.ranking.truncate(scope.rows);

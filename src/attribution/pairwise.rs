@@ -6,11 +6,13 @@
 use std::ops::Range;
 
 use super::directions::{Directions, Form, Recipe};
+use super::norms::{FAINT, norms};
 use super::ranking::{Extremes, Listing};
+use super::stage::stage;
 use super::survey::Survey;
 use super::table::Table;
 use super::work::Work;
-use super::{Method, details, parts};
+use super::{details, parts};
 use crate::array::ArrayFile;
 use crate::data::Examples;
 use crate::error::Result;
@@ -48,42 +50,18 @@ impl<'a> Queries<'a> {
         work.loaded.reserved += at_once * listing.bytes_per_query();
         budget.impose(work.loaded.store, work.loaded.reserved);
 
-        let mut norms = norms(work, "queries", examples, &Vec::from_iter(0..examples.len()))?;
-        if work.scoring.method_used() != Method::Cosine {
-            measure_faint(work, examples, &mut norms)?;
-        }
+        let norms = norms(work, "queries", examples, &Vec::from_iter(0..examples.len()))?;
         Survey::of_norms(&norms).report_queries(examples.len())?;
         Ok(Self { examples, norms, listing, at_once })
+    }
+
+    pub fn faint(&self) -> Vec<usize> {
+        (0..self.norms.len()).filter(|&it| self.has_scores(it) && self.norms[it] < FAINT).collect()
     }
 
     fn has_scores(&self, query: usize) -> bool {
         self.norms[query].is_finite() && self.norms[query] > 0.0
     }
-}
-
-/// One for every example, which is 0 for those that are not among `indices`.
-pub(super) fn norms(
-    work: &mut Work<'_>,
-    name: &str,
-    examples: &Examples,
-    indices: &[usize],
-) -> Result<Vec<f64>> {
-    let pass = Pass { name, examples, indices, sums: &[] };
-    let rows = work.gradient_rows(&pass, |_, gradients| gradients.norms().unsqueeze(1))?;
-    let mut norms = vec![0f64; examples.len()];
-    rows.for_each(|position, row| norms[indices[position]] = row[0].into())?;
-    Ok(norms)
-}
-
-/// A confident query's gradient has squares that underflow in `f32`, and still has scores.
-/// A projection takes no squares, so its size stands for such a norm.
-fn measure_faint(work: &mut Work<'_>, examples: &Examples, norms: &mut [f64]) -> Result<()> {
-    let indices = &Vec::from_iter((0..norms.len()).filter(|&query| norms[query] == 0.0));
-    let pass = Pass { name: "faint-queries", examples, indices, sums: &[] };
-    let rows = work.gradient_rows(&pass, |_, gradients| {
-        gradients.project(64, 0).abs().sum_over(1).unsqueeze(1)
-    })?;
-    rows.for_each(|position, row| norms[indices[position]] = row[0].into())
 }
 
 pub(super) struct Pairwise<'a> {
@@ -177,6 +155,7 @@ impl Pairwise<'_> {
         let directions =
             Directions::zeros(&mut work.loaded, &self.recipe, queries, layers.clone())?;
         parts::scoped(work, |work| directions.fill(work, "directions", layers, inverse.as_ref()))?;
+        let _stage = stage("scoring");
         let pass = Pass { name, examples: work.training, indices: examples, sums: &[] };
         work.gradient_rows(&pass, |_, gradients| directions.products(gradients, inverse.as_ref()))
     }
@@ -189,7 +168,7 @@ impl Pairwise<'_> {
         queries: Range<usize>,
     ) -> Result<()> {
         let Some(last) =
-            queries.clone().rfind(|&it| details::wants_shares(&work.loaded, table, it))
+            queries.clone().rfind(|&it| details::wants_shares(work.loaded.objective, table, it))
         else {
             return Ok(());
         };
@@ -263,7 +242,9 @@ impl Pairwise<'_> {
         match self.norms.as_ref().map(|norms| norms[example]) {
             None => product,
             Some(0.0) => 0.0,
-            Some(norm) if norm.is_finite() => product / (norm * self.queries.norms[query]),
+            Some(norm) if norm.is_finite() => {
+                product / (norm * self.queries.norms[query] * self.recipe.magnification(query))
+            }
             Some(_) => f64::NAN,
         }
     }

@@ -4,6 +4,8 @@ use std::ops::Range;
 
 use super::index::Index;
 use super::ranking::{Extremes, Listing};
+use super::scoring::PROJECTED_DAMPING;
+use super::stage::stage;
 use super::survey::Survey;
 use super::table::Table;
 use super::whitening::{Panels, Whitening};
@@ -16,9 +18,6 @@ use crate::extract::{Budget, Job, Journal, Loaded, Pass, Projection, overlap};
 use crate::graph::Tensor;
 use crate::per_example::ProjectionMap;
 use crate::runtime::{Program, Store};
-
-/// What is added to the second moment's diagonal, as a share of that diagonal's mean.
-const DEFAULT_DAMPING: f64 = 0.1;
 
 /// The most rows that are multiplied at a time.
 const MAX_BLOCK: usize = 1024;
@@ -75,24 +74,30 @@ impl Projections {
         scoring: &Scoring,
         table: &mut Table<'_>,
     ) -> Result<Survey> {
+        let _stage = stage("scoring");
         let device = model_store.device();
         drop(model_store);
         let store = Store::with_options(device, job.options())?;
         let budget = Budget::new(job, &store);
-        let similarity = Similarity::new(scoring.method_used(), scoring.damping);
+        let similarity = Similarity::new(scoring.method_used(), scoring.damping_used());
         let mut scorer = Scorer::new(job, store, budget, similarity, &self.training)?;
+        let share = scoring.share_of(self.training.len());
         match &self.queries {
             Some((queries, survey)) => {
                 let listing = Listing::new(scoring.listed_at_each_end(), self.training.len());
-                scorer.rank_queries(listing, queries, |query, extremes| {
-                    match survey.is_zero(query) {
+                scorer.rank_queries(
+                    share.clone(),
+                    listing,
+                    queries,
+                    |query, extremes| match survey.is_zero(query) {
                         true => Ok(()),
                         false => table.write_query(query, extremes),
-                    }
-                })?;
+                    },
+                )?;
             }
-            None => scorer.rank_own(table)?,
+            None => scorer.rank_own(share.clone(), table)?,
         }
+        scorer.survey.not_finite.retain(|example| share.contains(example));
         Ok(scorer.survey)
     }
 }
@@ -106,14 +111,19 @@ pub(super) fn shortlist(
     listing: Listing,
     keep: impl FnMut(usize, Extremes) -> Result<()>,
 ) -> Result<()> {
+    let _stage = stage("choosing candidates");
     // This frees the memory of the model's plans.
     loaded.store.truncate(loaded.store.variables().iter().count())?;
     let budget = Budget::new(loaded.job, loaded.store).reserving(loaded.reserved);
     let store = Store::with_options(loaded.store.device(), loaded.job.options())?;
     // --damping is for the exact scores.
     let similarity = Similarity::new(scoring.method_used(), None);
-    Scorer::new(loaded.job, store, budget, similarity, training)?
-        .rank_queries(listing, queries, keep)
+    Scorer::new(loaded.job, store, budget, similarity, training)?.rank_queries(
+        0..training.len(),
+        listing,
+        queries,
+        keep,
+    )
 }
 
 /// How two projections make a score.
@@ -130,7 +140,7 @@ impl Similarity {
             Method::Dot => Self::Dot,
             Method::Cosine => Self::Cosine,
             Method::Preconditioned | Method::Ekfac | Method::Replay => {
-                Self::Preconditioned { damping: damping.unwrap_or(DEFAULT_DAMPING) }
+                Self::Preconditioned { damping: damping.unwrap_or(PROJECTED_DAMPING) }
             }
         }
     }
@@ -180,8 +190,8 @@ impl<'a> Scorer<'a> {
         Ok(Self { job, store, training, survey, whitening, is_cosine, budget, block })
     }
 
-    /// Writes each example's score with itself.
-    fn rank_own(&mut self, table: &mut Table<'_>) -> Result<()> {
+    /// Writes the score with itself of each example in a `share`.
+    fn rank_own(&mut self, share: Range<usize>, table: &mut Table<'_>) -> Result<()> {
         let Self { job, store, training, whitening, .. } = self;
         let mut squares = Program::new(|g, [rows]| {
             let mut rows = rows.cast(DType::F64);
@@ -190,20 +200,21 @@ impl<'a> Scorer<'a> {
             }
             [rows.square().sum_over(1)]
         });
-        let mut scores = Vec::with_capacity(training.len());
+        let mut scores = Vec::with_capacity(share.len());
         let device = store.device();
         let compute = |(_, rows): (_, Array)| squares.run(store, rows);
-        overlap(device, training.blocks(self.block), compute, |[block]| {
+        overlap(device, training.blocks(share.clone(), self.block), compute, |[block]| {
             scores.extend(block.to_vec::<f64>());
-            job.report_progress(scores.len(), training.len());
+            job.report_progress(scores.len(), share.len());
             Ok(())
         })?;
-        table.write_own(scores.into_iter().enumerate())
+        table.write_own(share.zip(scores))
     }
 
-    /// Gives `write` each query's ranking, in a pass over the training set for each block of queries.
+    /// Gives `write` each query's ranking of a `share` of the examples, in a pass for each block of queries.
     fn rank_queries(
         &mut self,
+        share: Range<usize>,
         listing: Listing,
         queries: &Index,
         mut write: impl FnMut(usize, Extremes) -> Result<()>,
@@ -223,7 +234,7 @@ impl<'a> Scorer<'a> {
             Program::new(|_, [prepared, rows]| [prepared.matmul(widened(rows, is_cosine).t())]);
 
         let device = store.device();
-        for group in queries.blocks(at_once) {
+        for group in queries.blocks(0..queries.len(), at_once) {
             let (group, rows) = group?;
             let [prepared] = prepare.run(store, rows)?;
             let mut rankings: Vec<_> = group.clone().map(|_| Extremes::new(listing)).collect();
@@ -238,7 +249,7 @@ impl<'a> Scorer<'a> {
                 }
                 Ok(())
             };
-            overlap(device, training.blocks(block), compute, keep)?;
+            overlap(device, training.blocks(share.clone(), block), compute, keep)?;
             for (query, extremes) in group.clone().zip(rankings) {
                 write(query, extremes)?;
             }

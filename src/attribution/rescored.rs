@@ -64,7 +64,7 @@ fn not_its_data(data: &Source, saved: &Gradients<'_>) -> Error {
     error!(InvalidArgument, "{data} is not the data that {index} was extracted from")
 }
 
-/// Writes each query's ranking of its candidates. `work.share` has all the examples of the `index`.
+/// Writes each query's ranking of those of its candidates that are in this shard.
 pub(super) fn rank_queries(
     mut work: Work<'_>,
     index: Index,
@@ -77,8 +77,10 @@ pub(super) fn rank_queries(
         return rank_exactly(&mut work, queries, table);
     }
     let listing = Listing::new(at_each_end, index.len());
+    let own = work.scoring.share_of(index.len());
     let mut not_finite = index.survey()?.not_finite;
-    let candidates = choose(&mut work, index, queries, listing)?;
+    not_finite.retain(|example| own.contains(example));
+    let candidates = choose(&mut work, index, queries, listing)?.within(own);
     let share = &candidates.of(0..queries.len());
     let mut work = Work { share, candidates: Some(&candidates), ..work };
     not_finite.extend(rank_exactly(&mut work, queries, table)?.not_finite);

@@ -60,9 +60,11 @@ fn score_data(job: &Job, scoring: &Scoring, pending: &Pending) -> Result<Summary
     scoring.add_to(&mut settings, training.len(), queries)?;
     model_watch.check()?;
 
-    let (settings, share) = (&settings, &scoring.share_of(training.len()));
+    let settings = &settings;
+    let share = &Vec::from_iter(scoring.share_of(training.len()));
     let id_of = &|example| training.id(example);
-    let (device, examples) = (store.device(), share.len());
+    let device = store.device();
+    let examples = share.len();
     let output = Output { job, scoring, pending, device, settings, examples, id_of, queries };
     output.write(move |journal, table| {
         let loaded = Loaded { job, objective: &objective, store: &mut store, reserved: 0 };

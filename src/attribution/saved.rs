@@ -56,10 +56,12 @@ fn score_projections(
     // Only the queries may have settled this.
     expect_same(saved, &Settings::of_objective(job, &objective, &store)?, &["class_axis"])?;
 
-    let (device, examples) = (store.device(), training.len());
     let mut settings = saved.settings.clone();
-    scoring.add_to(&mut settings, examples, queries)?;
-    let (settings, id_of) = (&settings, &|example| saved.id(example));
+    scoring.add_to(&mut settings, training.len(), queries)?;
+    let settings = &settings;
+    let device = store.device();
+    let examples = scoring.share_of(training.len()).len();
+    let id_of = &|example| saved.id(example);
     let output = Output { job, scoring, pending, device, settings, examples, id_of, queries };
     output.write(move |journal, table| {
         let mut loaded = Loaded { job, objective: &objective, store: &mut store, reserved: 0 };
@@ -98,16 +100,18 @@ fn rescore(
     let own = Settings::of_objective(job, &objective, loaded.store)?;
     expect_same(saved, &own, &["class_axis"])?;
 
-    let (device, examples) = (loaded.store.device(), index.len());
+    let device = loaded.store.device();
     let mut settings = saved.settings.clone();
     settings.0.extend(own.0);
     settings.add_source(&job.data);
-    scoring.add_to(&mut settings, examples, Some(queries))?;
-    let (settings, id_of) = (&settings, &|example| saved.id(example));
+    scoring.add_to(&mut settings, index.len(), Some(queries))?;
+    let settings = &settings;
+    let share = &Vec::from_iter(scoring.share_of(index.len()));
+    let examples = share.len();
+    let id_of = &|example| saved.id(example);
     let output =
         Output { job, scoring, pending, device, settings, examples, id_of, queries: Some(queries) };
     output.write(|journal, table| {
-        let share = &Vec::from_iter(0..examples);
         let loaded = Loaded { job, objective: &objective, store: &mut store, reserved: 0 };
         let work = Work { loaded, journal, scoring, settings, training, share, candidates: None };
         let survey = rescored::rank_queries(work, index, queries, table)?;

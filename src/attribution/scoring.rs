@@ -1,5 +1,6 @@
 //! What is scored, and how.
 
+use std::ops::Range;
 use std::path::PathBuf;
 
 use crate::data::{Examples, Source};
@@ -10,6 +11,10 @@ use crate::extract::{
 
 const DEFAULT_TOP: usize = 10;
 const MAX_EXPLAINED: usize = 1000;
+
+/// What is added to the second moment, as a share of its mean.
+const EKFAC_DAMPING: f64 = 0.5;
+pub(super) const PROJECTED_DAMPING: f64 = 0.1;
 
 /// Its second-moment matrix takes 8 GiB.
 pub(super) const MAX_PROJECTION_DIM: usize = 1 << 15;
@@ -50,7 +55,7 @@ pub struct Scoring {
     pub(super) method: Option<Method>,
     pub(super) projection_dim: Option<usize>,
     pub(super) seed: Option<u64>,
-    pub(super) damping: Option<f64>,
+    damping: Option<f64>,
     pub(super) factors: Option<PathBuf>,
     pub(super) save_factors: Option<PathBuf>,
     pub(super) data: Option<Source>,
@@ -120,7 +125,8 @@ impl Scoring {
         Self { seed: Some(seed), ..self }
     }
 
-    /// What is added to the second moment's diagonal, as a share of that diagonal's mean.
+    /// What is added to the second moment's diagonal, as a share of that diagonal's mean. The default is
+    /// 0.5 for [`Method::Ekfac`], and 0.1 for [`Method::Preconditioned`].
     pub fn damping(self, share: f64) -> Self {
         Self { damping: Some(share), ..self }
     }
@@ -222,8 +228,9 @@ impl Scoring {
             _ => Some(Method::Preconditioned),
         };
         let settled = Self { method: self.method.or(default), ..self.clone() };
-        if settled.method == Some(Method::Preconditioned) {
-            self.expect_no_shard()?;
+        if settled.method == Some(Method::Preconditioned) && self.shard.is_some() {
+            return Err(error!(InvalidArgument, "every shard would have to project all the examples")
+                .help("shard `extract --what projection` and score the merged file, or use --method ekfac"));
         }
         settled.warn_of_unused_settings(false);
         Ok(settled)
@@ -243,7 +250,7 @@ impl Scoring {
                 return Err(error!(InvalidArgument, "--method preconditioned has no exact scores")
                     .help("with --data, use --method ekfac, dot or cosine"));
             }
-            _ => self.expect_no_shard()?,
+            _ => {}
         }
         let default = if self.data.is_some() { Method::Ekfac } else { Method::Preconditioned };
         let settled = self.clone().method(self.method.unwrap_or(default));
@@ -251,17 +258,19 @@ impl Scoring {
         Ok(settled)
     }
 
-    fn expect_no_shard(&self) -> Result<()> {
-        if self.shard.is_none() {
-            return Ok(());
-        }
-        Err(error!(InvalidArgument, "projected gradients are scored all together, not in shards")
-            .help("shard `extract --what projection` and score the merged file, or use --method ekfac"))
-    }
-
     /// The method of any scores but suspects, once it is settled.
     pub(super) fn method_used(&self) -> Method {
         self.method.expect("the job has settled the method")
+    }
+
+    /// `None` for a method that has none.
+    pub(super) fn damping_used(&self) -> Option<f64> {
+        let default = match self.method? {
+            Method::Ekfac => EKFAC_DAMPING,
+            Method::Preconditioned => PROJECTED_DAMPING,
+            Method::Replay | Method::Dot | Method::Cosine => return None,
+        };
+        Some(self.damping.unwrap_or(default))
     }
 
     pub(super) fn query_source(&self) -> Option<&Source> {
@@ -281,8 +290,8 @@ impl Scoring {
     }
 
     /// The indices that this shard takes, out of `count`.
-    pub(super) fn share_of(&self, count: usize) -> Vec<usize> {
-        self.shard.map_or(0..count, |shard| shard.range(count)).collect()
+    pub(super) fn share_of(&self, count: usize) -> Range<usize> {
+        self.shard.map_or(0..count, |shard| shard.range(count))
     }
 
     /// Adds what decides the scores of this many training `examples`, beside the model and their data.
@@ -302,7 +311,7 @@ impl Scoring {
         settings.set_if("method", self.method);
         settings.set_if("projection_dim", self.projection_dim);
         settings.set_if("seed", self.seed);
-        settings.set_if("damping", self.damping);
+        settings.set_if("damping", self.damping_used());
         settings.set_if("shard", self.shard);
         settings.set_if("rescored", self.data.is_some().then_some(true));
         if let Some(path) = &self.factors {
@@ -331,10 +340,9 @@ impl Scoring {
         }
         let is_projected = has_index || self.method == Some(Method::Preconditioned);
         let is_ekfac = self.method == Some(Method::Ekfac);
-        let is_damped = is_ekfac || self.method == Some(Method::Preconditioned);
         let is_random = is_projected || is_ekfac || self.method.is_none();
         let unused = [
-            ("--damping", self.damping.is_some() && !is_damped),
+            ("--damping", self.damping.is_some() && self.damping_used().is_none()),
             ("--projection-dim", self.projection_dim.is_some() && !is_projected),
             ("--seed", self.seed.is_some() && !is_random),
             ("--factors", self.factors.is_some() && !is_ekfac),

@@ -79,7 +79,7 @@ impl Whitening {
         let add = |(_, rows): (_, Array)| {
             programs.iter_mut().try_for_each(|program| program.run(store, &rows).map(drop))
         };
-        overlap(device, training.blocks(block), add, Ok)?;
+        overlap(device, training.blocks(0..training.len(), block), add, Ok)?;
         Ok(this)
     }
 

@@ -40,6 +40,11 @@ impl Model {
     pub(crate) fn loss_of_logits<'g>(&self, logits: Tensor<'g>, target: Tensor<'g>) -> Tensor<'g> {
         self.objective.loss(logits, target)
     }
+
+    /// The terms of that loss, for a language model or a classifier of tokens.
+    pub(crate) fn token_losses<'g>(&self, logits: Tensor<'g>, target: Tensor<'g>) -> Tensor<'g> {
+        self.objective.token_losses(logits, target)
+    }
 }
 
 /// An example's inputs, their mask, and its target.

@@ -53,12 +53,17 @@ impl Objective {
         // A confident classifier's gradient is `p - 1` for a `p` near 1, which `f32` would ruin.
         let precise = || logits.cast(DType::F64);
         let loss = match self {
-            Self::NextToken => return logits.cross_entropy(target).sum(),
-            Self::TokenLabels => precise().cross_entropy(target).sum(),
+            Self::NextToken | Self::TokenLabels => self.token_losses(logits, target).sum(),
             Self::SingleLabel => precise().cross_entropy(target).mean(),
             Self::MultiLabel => precise().binary_cross_entropy_with_logits(target).mean(),
             Self::Regression => precise().squared_error(target).mean(),
         };
         loss.cast(logits.dtype().widened())
+    }
+
+    pub fn token_losses<'g>(self, logits: Tensor<'g>, target: Tensor<'g>) -> Tensor<'g> {
+        // A vocabulary is too wide for `f64`, and seldom so sure of a token.
+        let logits = if self == Self::NextToken { logits } else { logits.cast(DType::F64) };
+        logits.cross_entropy(target)
     }
 }

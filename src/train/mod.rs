@@ -39,4 +39,4 @@ pub use metrics::Metrics;
 pub use options::{Algorithm, Decay, Training};
 pub use run::Outcome;
 
-pub(crate) use replay::{Recorded, Replay};
+pub(crate) use replay::{Recorded, Replay, Wanted};

@@ -100,6 +100,28 @@ impl Network {
         self.per_example(g, batch, draws).losses()
     }
 
+    /// Each example's loss, with `weights` for the examples, `[B]`, or for their tokens, `[B, T]`.
+    pub fn weighted_losses<'g>(
+        &self,
+        g: &'g Graph,
+        batch: &[Tensor<'g>],
+        draws: Tensor<'g>,
+        weights: Tensor<'g>,
+    ) -> Tensor<'g> {
+        let (Model::Pretrained(model), 2) = (&self.model, weights.rank()) else {
+            let losses = self.losses(g, batch, draws);
+            return losses * weights.cast(losses.dtype());
+        };
+        let inputs = [&[weights], batch].concat();
+        let examples = g.per_example_with_draws(&self.parameters, &inputs, draws, |one| {
+            model.example_loss_by(&one[1..], |logits, target| {
+                let losses = model.token_losses(logits, target);
+                (losses * one[0].cast(losses.dtype())).sum().cast(logits.dtype().widened())
+            })
+        });
+        examples.losses()
+    }
+
     /// Each example's loss, and the gradients of the sum of those times their `weights`.
     pub fn gradients<'g>(
         &self,

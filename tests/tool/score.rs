@@ -300,11 +300,24 @@ fn a_query_whose_squared_norm_underflows_has_scores() {
     let targets = Array::new(&[2, 1], &[3f32; 2]).unwrap();
     scratch.save("queries.safetensors", [("x", &inputs), ("target", &targets)]);
     let job = "model.onnx data.safetensors --loss mse --params *weight --query queries.safetensors";
-    for method in ["ekfac", "dot"] {
+    for (method, ratio) in [("ekfac", 1e14), ("dot", 1e14), ("cosine", 1.0)] {
         let rows = score(&scratch, &format!("{job} --method {method}"), &[]);
         assert_eq!(rows.len(), 16, "{method}");
         for (plain, faint) in rows[..8].iter().zip(&rows[8..]) {
-            assert!((faint[3] / plain[3] * 1e14 - 1.0).abs() < 1e-3, "{plain:?}, {faint:?}");
+            assert!((faint[3] / plain[3] * ratio - 1.0).abs() < 1e-3, "{plain:?}, {faint:?}");
         }
     }
+}
+
+#[test]
+fn confident_examples_have_their_cosines() {
+    let scratch = Scratch::with_case("linear_regression");
+    // The logits are below -55, so each gradient is its input times less than 1e-24.
+    let rows = [[0f32, 0.0, 0.0, 0.0, 100.0], [0.0, 0.0, 0.0, 75.0, 100.0]];
+    let inputs = Array::new(&[2, 5], &rows.concat()).unwrap();
+    let targets = Array::new(&[2, 1], &[0f32; 2]).unwrap();
+    scratch.save("sure.safetensors", [("x", &inputs), ("target", &targets)]);
+    let job = "model.onnx sure.safetensors --loss bce --params *weight --query sure.safetensors";
+    let rows = score(&scratch, &format!("{job} --method cosine"), &[]);
+    assert_extremes(&rows, &ndarray::array![[1.0, 0.8], [0.8, 1.0]], 2);
 }

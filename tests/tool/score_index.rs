@@ -13,6 +13,7 @@ use pergrad::{Array, Device, Result};
 
 use crate::common::{difference, fixture, random};
 use crate::score::{FILES, assert_extremes, matrix, score};
+use crate::score_jobs::assert_same_table;
 use crate::scratch::Scratch;
 
 /// More than a query's 100 candidates at each end.
@@ -101,6 +102,23 @@ fn a_long_list_makes_every_example_a_candidate_and_factors_are_reused() {
     let expected = as_matrix(&score(&scratch, &line, &[]));
     let line = format!("{RESCORED} --top 20 --damping 2 --factors factors");
     assert_extremes(&score(&scratch, &line, &[]), &expected, 20);
+}
+
+#[test]
+fn merged_shards_of_an_index_give_the_table_of_one_job() {
+    let scratch = scratch();
+    let queries = "model.onnx index --query queries.safetensors";
+    for job in ["model.onnx index --self --limit 20", queries, &format!("{RESCORED} --method dot")]
+    {
+        let job = format!("score {job} --device cpu");
+        scratch.expect(&format!("{job} -o whole.csv"), 0, &[]);
+        for shard in 0..2 {
+            scratch.expect(&format!("{job} --shard {shard}/2 -o {shard}.csv"), 0, &[]);
+        }
+        assert!(scratch.bytes("0.csv") != scratch.bytes("1.csv"));
+        scratch.expect("merge 1.csv 0.csv -o merged.csv", 0, &[]);
+        assert_same_table(&scratch, "merged.csv", "whole.csv");
+    }
 }
 
 #[test]

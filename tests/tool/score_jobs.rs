@@ -12,7 +12,7 @@ use pergrad::{Array, Device, ErrorKind, Result};
 
 use crate::common::random;
 use crate::score::FILES;
-use crate::scratch::Scratch;
+use crate::scratch::{Scratch, expect};
 
 const EXAMPLES: usize = 14;
 
@@ -25,7 +25,7 @@ fn scratch() -> Scratch {
 
 /// Checks that two tables have the same rows, and the same scores to rounding.
 #[track_caller]
-fn assert_same_table(scratch: &Scratch, actual: &str, expected: &str) {
+pub fn assert_same_table(scratch: &Scratch, actual: &str, expected: &str) {
     let [actual, expected] = [actual, expected].map(|name| {
         let text = String::from_utf8(scratch.bytes(name)).unwrap();
         let split = |line: &str| {
@@ -173,4 +173,13 @@ fn damaged_progress_is_refused() {
     let resumed = job(&scratch).score(&scoring.clone().resume(true), scratch.path("out.csv"));
     assert_eq!(resumed.unwrap_err().kind(), ErrorKind::Format);
     job(&scratch).score(&scoring, scratch.path("out.csv")).unwrap();
+}
+
+#[test]
+fn progress_says_which_pass_it_is_of() {
+    let scratch = scratch();
+    let line = format!("score {FILES} --query queries.safetensors --device cpu -o out.csv");
+    let passes =
+        ["fitting the bases", "fitting the eigenvalues", "preparing the queries", "scoring"];
+    expect(scratch.command(&line).env("PERGRAD_MESSAGES", "json"), 0, &passes);
 }

@@ -112,6 +112,34 @@ fn a_language_model_follows_pytorch() -> Result<()> {
 }
 
 #[test]
+fn a_token_s_share_is_the_derivative_by_its_own_weight() -> Result<()> {
+    let scratch = tempfile::tempdir().unwrap();
+    let [run, table] = ["run", "scores.csv"].map(|name| scratch.path().join(name));
+    let texts = data("ids.jsonl");
+    Job::new(folder("mistral"), texts.clone())
+        .device(Device::Cpu)
+        .train(&six_steps(0.003), &run)?;
+    let scoring = replay_of(texts.clone().limit(2));
+    Job::new(run, texts).device(Device::Cpu).score(&scoring, &table)?;
+
+    let expected = &load_safetensors(fixture("replay/scores.safetensors"))?["mistral_tokens"];
+    let mut actual = ndarray::ArrayD::<f64>::zeros(expected.shape());
+    let record = read_json(&scratch.path().join("scores.csv.pergrad"));
+    for query in 0..2 {
+        let ends = record["listed"]["lists"][query.to_string()].as_array().unwrap();
+        for row in ends.iter().flat_map(|rows| rows.as_array().unwrap()) {
+            let example = row["index"].as_u64().unwrap() as usize;
+            // The first token is never predicted.
+            for (at, share) in row["shares"]["tokens"].as_array().unwrap()[1..].iter().enumerate() {
+                actual[[query, example, at]] = share.as_f64().unwrap_or(0.0);
+            }
+        }
+    }
+    assert_eq!(difference(&actual.into(), expected, 1e-3), None);
+    Ok(())
+}
+
+#[test]
 fn batch_norm_follows_pytorch_through_its_running_statistics() -> Result<()> {
     let job = Job::new(folder("resnet"), data("images"));
     let training = six_steps(0.01).optimizer(Algorithm::Sgd);
@@ -234,6 +262,10 @@ fn only_a_rough_run_is_called_rough() {
     assert!(!smooth.expect(&line, 0, &["looks smooth"]).contains("warning"));
     let rough = trained(100, 3, "--steps 60 --batch-size 4 --learning-rate 0.2");
     rough.expect(&line, 0, &["warning: the run is too rough", "--adam-root-epsilon 1e-6"]);
+    for (scratch, verdict) in [(smooth, "looks smooth"), (rough, "too rough")] {
+        scratch.expect("report out.csv -o out.html", 0, &[]);
+        assert!(String::from_utf8(scratch.bytes("out.html")).unwrap().contains(verdict));
+    }
 }
 
 #[test]

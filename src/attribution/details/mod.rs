@@ -9,4 +9,4 @@ mod shares;
 mod tokens;
 
 pub(super) use predictions::add_predictions;
-pub(super) use shares::{add_shares, wants_shares};
+pub(super) use shares::{add_known_shares, add_shares, has_token_losses, wants_shares};

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::batches::{Padding, expect_room};
 use super::outputs::prediction;
-use super::tokens::{Tokens, pieces, row_of};
+use super::tokens::{Tokens, have_losses, pieces, row_of};
 use crate::array::Array;
 use crate::attribution::listed::{Listed, Reading};
 use crate::attribution::table::Table;
@@ -103,7 +103,7 @@ impl<'a> Reader<'a> {
     }
 
     fn has_token_losses(&self) -> bool {
-        self.head.is_some_and(has_token_losses)
+        self.head.is_some_and(have_losses)
     }
 
     fn read(
@@ -152,7 +152,7 @@ impl<'a> Reader<'a> {
         let mut reading = Reading { loss, ..Reading::default() };
         let Some(predicted) = outputs.get(1) else { return Ok(reading) };
         let target = &batch[batch.len() - 1];
-        let Some(head) = self.head.filter(|&head| has_token_losses(head)) else {
+        let Some(head) = self.head.filter(|&head| have_losses(head)) else {
             reading.prediction =
                 prediction(self.loss, &row_of(predicted, row), &row_of(target, row));
             return Ok(reading);
@@ -180,10 +180,6 @@ impl<'a> Reader<'a> {
     }
 }
 
-fn has_token_losses(head: Head) -> bool {
-    matches!(head, Head::LanguageModel | Head::TokenClassifier)
-}
-
 /// Each token's loss and likeliest label; or each example's loss, and its outputs if they are one row.
 fn forward<'g>(g: &'g Graph, objective: &Objective, batch: &[Tensor<'g>]) -> Vec<Tensor<'g>> {
     let of_example = |row: &[Tensor<'g>]| {
@@ -192,7 +188,7 @@ fn forward<'g>(g: &'g Graph, objective: &Objective, batch: &[Tensor<'g>]) -> Vec
         let (loss, outputs) = match &objective.model {
             LoadedModel::Pretrained(model, checkpoint) => {
                 let logits = model.example_logits(&example);
-                if has_token_losses(checkpoint.head()) {
+                if have_losses(checkpoint.head()) {
                     return Ok(vec![logits.cross_entropy(last), logits.argmax(-1)]);
                 }
                 (model.loss_of_logits(logits, last), logits)

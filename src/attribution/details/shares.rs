@@ -7,8 +7,8 @@
 use std::ops::Range;
 
 use super::batches::{Padding, expect_room};
-use super::tokens::Tokens;
-use crate::array::{Array, DType};
+use super::tokens::{self, Tokens};
+use crate::array::Array;
 use crate::attribution::listed::{Listed, Row, Shares};
 use crate::attribution::table::Table;
 use crate::autodiff::Backward;
@@ -21,11 +21,11 @@ use crate::runtime::Program;
 
 /// Whether [`add_shares`] needs the direction of a query that has been written.
 pub(in crate::attribution) fn wants_shares(
-    loaded: &Loaded<'_>,
+    objective: &Objective,
     table: &Table<'_>,
     query: usize,
 ) -> bool {
-    let LoadedModel::Pretrained(_, checkpoint) = &loaded.objective.model else { return false };
+    let LoadedModel::Pretrained(_, checkpoint) = &objective.model else { return false };
     let Listed { lists, scope, .. } = &table.listed;
     let mut first = lists.iter().take(scope.queries_with_shares);
     checkpoint.head() != Head::ImageClassifier
@@ -46,7 +46,8 @@ pub(in crate::attribution) fn add_shares(
     let objective = loaded.objective;
     let LoadedModel::Pretrained(model, checkpoint) = &objective.model else { return Ok(()) };
     let Listed { scope, are_cosines: is_cosine, .. } = table.listed;
-    let queries = Vec::from_iter(group.clone().filter(|&query| wants_shares(loaded, table, query)));
+    let queries =
+        Vec::from_iter(group.clone().filter(|&query| wants_shares(objective, table, query)));
     if queries.is_empty() {
         return Ok(());
     }
@@ -71,13 +72,36 @@ pub(in crate::attribution) fn add_shares(
             let (example, direction) = inputs.split_at(columns);
             match head {
                 Head::SequenceClassifier => by_position(g, objective, example, direction),
-                _ => vec![by_loss(objective, model, head, example, direction)],
+                _ => vec![by_loss(objective, model, example, direction)],
             }
         }),
     };
     if let Err(error) = splitter.run(loaded, wanted) {
         tracing::warn!("a report will lack the tokens' shares: {error}");
         table.listed.scope.queries_with_shares = 0;
+    }
+    Ok(())
+}
+
+/// Whether an example's loss is a sum over its tokens.
+pub(in crate::attribution) fn has_token_losses(objective: &Objective) -> bool {
+    matches!(&objective.model, LoadedModel::Pretrained(_, it) if tokens::have_losses(it.head()))
+}
+
+/// Keeps the shares of a query that has just been written. `of` gives an example's, by position.
+pub(in crate::attribution) fn add_known_shares<'a>(
+    objective: &Objective,
+    training: &Examples,
+    table: &mut Table<'_>,
+    query: usize,
+    of: impl Fn(usize) -> &'a [f64],
+) -> Result<()> {
+    let LoadedModel::Pretrained(_, checkpoint) = &objective.model else { return Ok(()) };
+    // They cost nothing more, so every listed row gets them.
+    for row in table.listed.lists.get_mut(&query).into_iter().flatten().flatten() {
+        let tokens = Tokens::of(checkpoint.head(), &training.batch(&[row.index])?, 0);
+        let shares = Vec::from_iter(of(row.index).iter().map(|&share| share as f32));
+        row.shares = Some(Shares { tokens: tokens.pick(&shares), rest: None });
     }
     Ok(())
 }
@@ -90,16 +114,10 @@ fn shaped_like<'g>(part: Tensor<'g>, parameter: Tensor<'g>) -> Tensor<'g> {
 fn by_loss<'g>(
     objective: &Objective,
     model: &pretrained::Model,
-    head: Head,
     example: &[Tensor<'g>],
     direction: &[Tensor<'g>],
 ) -> Tensor<'g> {
-    let mut logits = model.example_logits(example);
-    if head == Head::TokenClassifier {
-        // As its loss is.
-        logits = logits.cast(DType::F64);
-    }
-    let losses = logits.cross_entropy(example[example.len() - 1]);
+    let losses = model.token_losses(model.example_logits(example), example[example.len() - 1]);
     let weights = losses.full_like(1.0);
     let backward = Backward::seeded(losses, weights).zeros_if_unconnected(true);
     let gradients = backward.grad(&objective.parameters);

@@ -52,6 +52,11 @@ impl Tokens {
     }
 }
 
+/// Whether each token has a loss of its own.
+pub(super) fn have_losses(head: Head) -> bool {
+    matches!(head, Head::LanguageModel | Head::TokenClassifier)
+}
+
 /// The values of one example in a batch.
 pub(super) fn row_of<T: crate::array::Element>(batch: &Array, row: usize) -> Vec<T> {
     let width = batch.len() / batch.shape()[0];

@@ -5,6 +5,7 @@ use std::sync::{Mutex, PoisonError};
 use std::thread;
 
 use crate::array::Array;
+use crate::attribution::stage::stage;
 use crate::error::{Result, error};
 use crate::extract::{Budget, Loaded};
 use crate::graph::Variable;
@@ -21,6 +22,7 @@ pub(super) fn bytes(width: usize) -> usize {
 
 /// Replaces each `[groups, width, width]` covariance with its eigenvectors, as columns.
 pub(super) fn replace(loaded: &mut Loaded<'_>, covariances: &[Variable]) -> Result<()> {
+    let _stage = stage("decomposing");
     let Loaded { job, reserved, .. } = *loaded;
     let mut queue = Vec::new();
     for &covariance in covariances {

@@ -8,6 +8,7 @@ use crate::array::DType;
 use crate::attribution::factors::Factors;
 use crate::attribution::layout::{Block, Layout, find_layers, parameter_names};
 use crate::attribution::parts;
+use crate::attribution::stage::stage;
 use crate::attribution::work::Work;
 use crate::error::{Result, error};
 use crate::extract::{Budget, Pass, Settings, with_keys};
@@ -77,7 +78,7 @@ struct Fit<'a> {
 
 /// What the passes of one kind sum.
 #[derive(Clone, Copy)]
-enum Stage {
+enum Factor {
     Bases,
     Eigenvalues,
 }
@@ -92,13 +93,13 @@ impl Fit<'_> {
             let elements = elements.sum();
             parts::bytes(elements, elements + layout.layers[layer].elements())
         });
-        let stages = [
-            (Stage::Bases, parts::split(covariances, self.room_for_bases)),
-            (Stage::Eigenvalues, parts_of(layout, self.room)),
+        let kinds = [
+            (Factor::Bases, parts::split(covariances, self.room_for_bases)),
+            (Factor::Eigenvalues, parts_of(layout, self.room)),
         ];
-        for (stage, parts) in stages {
+        for (kind, parts) in kinds {
             for layers in parts {
-                let not_finite = self.part(work, factors, stage, layers)?;
+                let not_finite = self.part(work, factors, kind, layers)?;
                 if !not_finite.is_empty() {
                     return Ok(not_finite);
                 }
@@ -107,29 +108,31 @@ impl Fit<'_> {
         Ok(Vec::new())
     }
 
-    /// Leaves one stage's arrays for some layers in the journal, unless an earlier job has.
+    /// Leaves one kind's arrays for some layers in the journal, unless an earlier job has.
     fn part(
         &self,
         work: &mut Work<'_>,
         factors: &mut Factors,
-        stage: Stage,
+        kind: Factor,
         layers: Range<usize>,
     ) -> Result<Vec<usize>> {
         let layout = &factors.layout;
-        let arrays: Vec<_> = match stage {
-            Stage::Bases => own_blocks(layout, layers.clone()).map(|it| layout.block(it)).collect(),
-            Stage::Eigenvalues => layers.clone().map(|it| layout.eigenvalues(it)).collect(),
+        let arrays: Vec<_> = match kind {
+            Factor::Bases => {
+                own_blocks(layout, layers.clone()).map(|it| layout.block(it)).collect()
+            }
+            Factor::Eigenvalues => layers.clone().map(|it| layout.eigenvalues(it)).collect(),
         };
-        let entry = format!("{}-{}-{}", stage.name(), self.sample.len(), layers.start);
+        let entry = format!("{}-{}-{}", kind.name(), self.sample.len(), layers.start);
         if !arrays.is_empty() && work.journal.restore(&entry, work.loaded.store, &[])?.is_none() {
             let not_finite = parts::scoped(work, |work| {
                 let sums = arrays.iter().map(|(name, it)| parts::zeros(&mut work.loaded, name, it));
                 let sums = &sums.collect::<Result<Vec<_>>>()?;
                 let not_finite = parts::scoped(work, |work| {
-                    self.sum(work, factors, (stage, &entry), layers, sums)
+                    self.sum(work, factors, (kind, &entry), layers, sums)
                 })?;
                 if not_finite.is_empty() {
-                    self.finish(work, stage, sums)?;
+                    self.finish(work, kind, sums)?;
                     work.journal.save(&entry, Settings::default(), work.loaded.store, sums)?;
                 }
                 Ok(not_finite)
@@ -147,17 +150,18 @@ impl Fit<'_> {
         &self,
         work: &mut Work<'_>,
         factors: &Factors,
-        (stage, entry): (Stage, &str),
+        (kind, entry): (Factor, &str),
         layers: Range<usize>,
         sums: &[Variable],
     ) -> Result<Vec<usize>> {
         let layout = &factors.layout;
-        let bases = match stage {
-            Stage::Bases => None,
-            Stage::Eigenvalues => Some(factors.load_bases(&mut work.loaded, layers.clone())?),
+        let bases = match kind {
+            Factor::Bases => None,
+            Factor::Eigenvalues => Some(factors.load_bases(&mut work.loaded, layers.clone())?),
         };
+        let _stage = stage(&format!("fitting the {}", kind.name()));
         // Draws that the bases were fitted to would understate the least eigenvalues.
-        let stream = Stream::new(work.scoring.seed.unwrap_or(0)).named(stage.name());
+        let stream = Stream::new(work.scoring.seed.unwrap_or(0)).named(kind.name());
         let examples = &with_keys(work.training, self.sample, stream);
         let name = &format!("sums-of-{entry}");
         let pass = Pass { name, examples, indices: self.sample, sums };
@@ -185,8 +189,8 @@ impl Fit<'_> {
     }
 
     /// Turns the sums into eigenvectors or into means.
-    fn finish(&self, work: &mut Work<'_>, stage: Stage, sums: &[Variable]) -> Result<()> {
-        if let Stage::Bases = stage {
+    fn finish(&self, work: &mut Work<'_>, kind: Factor, sums: &[Variable]) -> Result<()> {
+        if let Factor::Bases = kind {
             return eigenvectors::replace(&mut work.loaded, sums);
         }
         let store = &mut *work.loaded.store;
@@ -201,7 +205,7 @@ impl Fit<'_> {
     }
 }
 
-impl Stage {
+impl Factor {
     fn name(self) -> &'static str {
         match self {
             Self::Bases => "bases",

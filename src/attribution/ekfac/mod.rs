@@ -12,15 +12,13 @@ use super::factors::Damped;
 use super::layout::Layout;
 use super::pairwise::{Pairwise, Queries};
 use super::parts;
+use super::stage::stage;
 use super::survey::Survey;
 use super::table::Table;
 use super::work::Work;
 use crate::data::Examples;
 use crate::error::Result;
 use crate::extract::Pass;
-
-/// What is added to the eigenvalues, as a share of their mean.
-const DEFAULT_DAMPING: f64 = 0.5;
 
 /// Writes each query's ranking.
 pub(super) fn rank_queries(
@@ -35,7 +33,14 @@ pub(super) fn rank_queries(
     let layout @ Layout { layers, names, .. } = &damped.factors.layout;
     let counts = [work.training.len(), examples.len()];
     let forms = (0..layers.len()).map(|layer| form(layout, layer, counts)).collect();
-    let recipe = Recipe { queries: examples, layers, forms, names, preconditioner: Some(damped) };
+    let recipe = Recipe {
+        queries: examples,
+        layers,
+        forms,
+        names,
+        preconditioner: Some(damped),
+        faint: &[],
+    };
     Pairwise { queries, recipe, norms: None, room }.rank(work, table)
 }
 
@@ -45,6 +50,7 @@ pub(super) fn rank_own(work: &mut Work<'_>, table: &mut Table<'_>) -> Result<Sur
     let room = parts::room(work, &[work.training])?;
     let damped = &factors(work, room)?;
     let layout = &damped.factors.layout;
+    let _stage = stage("scoring");
     let mut scores = vec![0f64; work.share.len()];
     for layers in fit::parts_of(layout, room) {
         let name = &format!("self-{}", layers.start);
@@ -79,7 +85,7 @@ fn factors(work: &mut Work<'_>, room: usize) -> Result<Damped> {
     if let Some(path) = &scoring.save_factors {
         file::save(work, &factors, path)?;
     }
-    factors.damped(scoring.damping.unwrap_or(DEFAULT_DAMPING))
+    factors.damped(scoring.damping_used().expect("EK-FAC is damped"))
 }
 
 /// Either the training examples are rotated into the eigenbases, or the queries out of them.

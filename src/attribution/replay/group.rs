@@ -2,7 +2,9 @@
 
 use std::time::Instant;
 
+use super::terms::Terms;
 use crate::array::{Array, DType, TensorType};
+use crate::attribution::stage::stage;
 use crate::error::{Error, Result, error};
 use crate::extract::{Journal, Settings};
 use crate::graph::Variable;
@@ -13,31 +15,33 @@ use crate::train::{Recorded, Replay};
 pub(super) struct Scored {
     /// After the run.
     pub losses: Vec<f64>,
-    /// Of each training example.
+    /// Of each of the [`Terms`], or once those are summed, of each example.
     pub scores: Vec<Vec<f64>>,
 }
 
 pub(super) struct Groups<'a> {
     run: &'a Recorded,
     journal: &'a Journal<'a>,
+    terms: &'a Terms,
     /// A row for each query, through which its scores and then its loss are saved.
     saved: Variable,
 }
 
 impl<'a> Groups<'a> {
     /// The scores are on the host, in the store, and on their way to the disk.
-    pub fn bytes_per_query(examples: usize) -> usize {
-        4 * size_of::<f64>() * examples
+    pub fn bytes_per_query(terms: &Terms) -> usize {
+        4 * size_of::<f64>() * terms.count()
     }
 
     pub fn new(
         run: &'a Recorded,
         store: &mut Store,
         journal: &'a Journal<'a>,
+        terms: &'a Terms,
         queries: usize,
     ) -> Result<Self> {
-        let ty = TensorType::new(DType::F64, [queries, run.examples().len() + 1]);
-        Ok(Self { run, journal, saved: store.scratch("pergrad.scores", &ty)? })
+        let ty = TensorType::new(DType::F64, [queries, terms.count() + 1]);
+        Ok(Self { run, journal, terms, saved: store.scratch("pergrad.scores", &ty)? })
     }
 
     /// Carries on from what the journal has of this group.
@@ -47,7 +51,9 @@ impl<'a> Groups<'a> {
         store: &mut Store,
         group: &[usize],
     ) -> Result<Scored> {
-        let (entry, steps) = (format!("replay-{}", group[0]), self.run.steps());
+        let entry = format!("replay-{}", group[0]);
+        let steps = self.run.steps();
+        let _stage = stage("repeating the run");
         let adjoints = replay.adjoints(group.len());
         let (mut scored, left) = match self.restore(store, &entry, group.len())? {
             Some((scored, 0)) => return Ok(scored),
@@ -57,20 +63,24 @@ impl<'a> Groups<'a> {
                 (scored, left)
             }
             None => {
-                let scores = vec![vec![0.0; self.run.examples().len()]; group.len()];
+                let scores = vec![vec![0.0; self.terms.count()]; group.len()];
                 (Scored { losses: replay.start(store, group)?, scores }, steps)
             }
         };
 
+        let _stage = stage("going back through the run");
         let mut has_entry = left < steps;
         let variables = [&[self.saved], &adjoints[..]].concat();
         let mut next_save = self.journal.next_save(store, &variables)?;
         for left in (0..left).rev() {
             let mut overflowed = None;
-            replay.step_back(store, |place, example, derivative| {
-                scored.scores[place][example] -= derivative;
-                if !derivative.is_finite() {
-                    overflowed = Some(group[place]);
+            replay.step_back(store, |place, example, derivatives| {
+                let scores = &mut scored.scores[place][self.terms.of(example)];
+                for (score, &derivative) in scores.iter_mut().zip(derivatives) {
+                    *score -= f64::from(derivative);
+                    if !derivative.is_finite() {
+                        overflowed = Some(group[place]);
+                    }
                 }
             })?;
             if let Some(query) = overflowed {
@@ -124,9 +134,10 @@ impl<'a> Groups<'a> {
             return Err(error!(Format, "what was saved of the replay is damaged")
                 .help("run without --resume to start again"));
         };
-        let (values, examples) = (store.get(self.saved)?, self.run.examples().len());
-        let rows = values.as_slice::<f64>()?.chunks(examples + 1).take(queries);
-        let (scores, losses) = rows.map(|row| (row[..examples].to_vec(), row[examples])).unzip();
+        let values = store.get(self.saved)?;
+        let terms = self.terms.count();
+        let rows = values.as_slice::<f64>()?.chunks(terms + 1).take(queries);
+        let (scores, losses) = rows.map(|row| (row[..terms].to_vec(), row[terms])).unzip();
         Ok(Some((Scored { losses, scores }, left)))
     }
 

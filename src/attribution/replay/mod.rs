@@ -2,6 +2,7 @@
 
 mod group;
 mod job;
-mod roughness;
+mod retraining;
+mod terms;
 
 pub(super) use job::score;

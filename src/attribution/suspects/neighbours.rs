@@ -5,6 +5,7 @@
 //! with the largest cosines, of either sign.
 
 use crate::array::Array;
+use crate::attribution::stage::stage;
 use crate::error::Result;
 use crate::extract::{Budget, Loaded, Rows};
 use crate::runtime::Program;
@@ -30,6 +31,7 @@ pub(super) fn agreements(
     sample: &Rows,
     start: usize,
 ) -> Result<Vec<f64>> {
+    let _stage = stage("finding neighbours");
     let block = block_rows(Budget::new(loaded.job, loaded.store).room(), rows.width);
     let mut cosines = Program::new(|_, [ours, theirs]| {
         [ours.slice(1, start..).matmul(theirs.slice(1, start..).t())]

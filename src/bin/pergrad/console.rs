@@ -18,6 +18,8 @@ use tracing_subscriber::fmt::format::FmtSpan;
 use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 use tracing_subscriber::util::SubscriberInitExt;
 
+use crate::stages;
+
 /// How often progress gets a line of its own where there is no terminal to draw a bar on.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
@@ -37,7 +39,7 @@ pub fn start(verbose: u8) {
         .with_filter(filter_fn(|metadata| !is_for_users(metadata)))
         .with_filter(levels[usize::from(verbose.min(3))]);
     let messages = Messages.with_filter(filter_fn(is_for_users).with_max_level_hint(Level::INFO));
-    tracing_subscriber::registry().with(timings).with(messages).init();
+    tracing_subscriber::registry().with(timings).with(messages).with(stages::layer()).init();
 }
 
 fn is_for_users(metadata: &tracing::Metadata<'_>) -> bool {
@@ -111,7 +113,8 @@ impl<Stream: Write> Write for Escaped<Stream> {
 }
 
 pub fn show_progress(done: usize, total: usize) {
-    show_progress_with(done, total, String::new());
+    let note = stages::innermost().map(|doing| format!("{doing}, "));
+    show_progress_with(done, total, note.unwrap_or_default());
 }
 
 /// `note` goes before the rate and the time left.

@@ -13,6 +13,7 @@ mod job;
 mod report;
 mod score;
 mod share;
+mod stages;
 mod train;
 
 use std::io::{self, Write};

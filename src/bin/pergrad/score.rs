@@ -63,11 +63,11 @@ pub struct Arguments {
     #[arg(long, value_name = "S")]
     seed: Option<u64>,
 
-    /// Added to the second moment's diagonal, as a share of its mean
+    /// Added to the Fisher matrix, as a share of its mean [default: 0.5 for ekfac, 0.1 for preconditioned]
     #[arg(long, value_name = "SHARE", allow_negative_numbers = true)]
     damping: Option<f64>,
 
-    /// How many queries, or top examples, get predictions and tokens' shares for a report [default: a few]
+    /// How many queries, or top examples, get predictions and tokens' shares for a report [default: up to 24 queries]
     #[arg(long, value_name = "N")]
     explain: Option<usize>,
 

@@ -1,5 +1,6 @@
 //! What the scores mean, in words.
 
+use crate::attribution::roughness::Roughness;
 use crate::extract::Settings;
 
 pub(super) const SIGN: &str = r#"<span class="helpful score">Positive is helpful</span>: training on the example lowers the query’s loss. <span class="harmful score">Negative is harmful</span>: it raises that loss."#;
@@ -12,7 +13,7 @@ pub(super) const SHARES_OF_LOSSES: &str = r#"An example’s tokens are shaded <s
 
 pub(super) const SHARES_OF_POSITIONS: &str = r#"An example’s tokens are shaded <span class="up3">helpful</span> or <span class="down3">harmful</span>, and its strongest is darkest. A token’s share comes from the weights applied at its position. The head and the biases give a share to the text as a whole. Together they add up to the score."#;
 
-pub(super) const NO_SHARES: &str = "These scores are not split into tokens’ shares. That is done for a Hugging Face model, by the methods ekfac, dot and cosine, for the first few queries or for <code>pergrad score --explain N</code> of them.";
+pub(super) const NO_SHARES: &str = "These scores are not split into tokens’ shares. That is done for a Hugging Face model, by the methods ekfac, dot and cosine, or by replay where each token has a loss, for the first few queries or for <code>pergrad score --explain N</code> of them.";
 
 pub(super) const TOKENS: &str = r#"Hover over a token for its value. The three largest are listed under the text. <span class="prompt">Grey text</span> does not count, and a long text or chat shows the part with the largest values."#;
 
@@ -89,4 +90,10 @@ pub(super) fn method(settings: &Settings) -> Option<String> {
         words += " They were estimated from a saved projection.";
     }
     Some(words)
+}
+
+/// What the test of a replayed run found.
+pub(super) fn roughness(roughness: Roughness) -> String {
+    let class = if roughness.is_usable() { "" } else { "wrong" };
+    format!(r#"By a test, <span class="{class}">{roughness}</span>."#)
 }

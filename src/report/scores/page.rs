@@ -97,6 +97,7 @@ impl Page<'_> {
 
         let mut meaning = vec![legend::SIGN.to_owned()];
         meaning.extend(legend::method(self.settings));
+        meaning.extend(self.listed.roughness.map(legend::roughness));
         if entries.iter().any(|entry| entry.is_wrong().is_some()) {
             let words =
                 if layout == Layout::Tiles { legend::VERDICTS } else { legend::PREDICTIONS };

@@ -6,6 +6,7 @@
 //! each example's weight.
 
 use std::collections::BTreeMap;
+use std::iter;
 
 use super::timeline::{Checkpoint, Timeline};
 use crate::array::{Array, DType};
@@ -47,7 +48,7 @@ impl Adjoints {
 pub(super) struct Pullback<'a> {
     /// Takes a step's divisor, the state before it, and its sums.
     update: Program<'a, Vec<Array>>,
-    /// Takes a micro-batch's draws, weights and rows. Gives `[queries, rows]` derivatives by the weights.
+    /// Takes a micro-batch's draws, weights and rows. Gives each query's derivatives by the weights.
     pub gradient: Program<'a, Vec<Array>>,
     state_len: usize,
 }
@@ -81,6 +82,22 @@ impl<'a> Pullback<'a> {
         inputs.extend_from_slice(&after.values[self.state_len..]);
         self.update.run(store, inputs).map(drop)
     }
+}
+
+/// What [`Pullback::gradient`] takes. The rows' `weights` go to each of their tokens, if those have their own.
+pub(super) fn feeds(
+    draws: Array,
+    mut weights: Array,
+    batch: Vec<Array>,
+    by_token: bool,
+) -> Result<Vec<Array>> {
+    if by_token {
+        let shape = batch[batch.len() - 1].shape();
+        let rows = weights.as_slice::<f32>()?.iter();
+        let each: Vec<_> = rows.flat_map(|&weight| iter::repeat_n(weight, shape[1])).collect();
+        weights = Array::new(shape, &each)?;
+    }
+    Ok([draws, weights].into_iter().chain(batch).collect())
 }
 
 fn through_update<'g>(
@@ -125,12 +142,12 @@ fn through_gradient<'g>(
     queries: &[Adjoints],
 ) -> Tensor<'g> {
     let (draws, weights, batch) = (inputs[0], inputs[1], &inputs[2..]);
-    let losses = network.losses(g, batch, draws);
+    let losses = network.weighted_losses(g, batch, draws, weights);
     let tracked = assigned_values(g, statistics);
     let parameters = &network.parameters;
     let mut sources: Vec<_> = parameters.iter().map(|&it| GradientSource::from(it)).collect();
     // Only what led up to these sums is ever computed, and not they themselves.
-    let sums = differentiate(g, &[(losses, weights.cast(losses.dtype()))], &sources);
+    let sums = differentiate(g, &[(losses, losses.full_like(1.0))], &sources);
     sources.extend(tracked.iter().map(|&(statistic, _)| GradientSource::from(statistic)));
     sources.push(weights.into());
 

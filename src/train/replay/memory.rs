@@ -2,13 +2,12 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::adjoints::Pullback;
+use super::adjoints::{self, Pullback};
 use super::recorded::Recorded;
 use super::schedule::checkpoints_for;
-use crate::array::Array;
 use crate::error::Result;
 use crate::extract::{Budget, resized};
-use crate::runtime::{Device, Fit, Footprint, Program, Store};
+use crate::runtime::{Fit, Footprint, Program, Store};
 
 /// With this many, what the queries share is a small part of the time, and more only take longer to compile.
 const MOST_QUERIES: usize = 8;
@@ -16,6 +15,8 @@ const MOST_QUERIES: usize = 8;
 const MOST_REPEATS: usize = 16;
 /// About what the compiled plans themselves take, for texts of several lengths.
 const PLANS_BYTES: usize = 32 << 20;
+/// Checkpoints that are not needed take no more than this, or than the rest of the job does.
+const MODEST_BYTES: usize = 128 << 20;
 /// The checkpoints before and after the step that is being undone.
 const IN_USE: usize = 2;
 
@@ -26,8 +27,6 @@ pub(super) struct Sizes {
     pub backward: usize,
     /// The most that a plan takes at those sizes.
     working_bytes: usize,
-    /// About what one query's way back through a step works on.
-    step_bytes: usize,
 }
 
 pub(super) struct Memory<'a> {
@@ -35,6 +34,7 @@ pub(super) struct Memory<'a> {
     pub checkpoint_bytes: usize,
     /// What the caller keeps for each query that is replayed.
     pub query_bytes: usize,
+    pub by_token: bool,
 }
 
 impl Memory<'_> {
@@ -63,9 +63,9 @@ impl Memory<'_> {
         let data = self.run.examples();
         let longest = (0..data.len()).max_by_key(|&example| data.padded_length(example));
         let specimen = data.batch(&[longest.expect("a dataset has an example")])?;
-        let feeds = |size: usize| -> Result<Vec<Array>> {
-            let own = [vec![0i64; size].into(), vec![1f32; size].into()];
-            Ok(own.into_iter().chain(resized(&specimen, size)?).collect())
+        let feeds = |size: usize, by_token: bool| {
+            let (draws, weights) = (vec![0i64; size].into(), vec![1f32; size].into());
+            adjoints::feeds(draws, weights, resized(&specimen, size)?, by_token)
         };
 
         let mut job = job.clone();
@@ -81,9 +81,8 @@ impl Memory<'_> {
         tight.impose(store, 0);
 
         let of_update = (queries + 1) * self.checkpoint_bytes;
-        let step_bytes =
-            |bytes: usize, size: usize| (bytes / queries).saturating_mul(recipe.batch_size / size);
-        let mut footprint = |size, fit| pullback.gradient.footprint(store, feeds(size)?, fit);
+        let mut footprint =
+            |size, fit| pullback.gradient.footprint(store, feeds(size, self.by_token)?, fit);
         if job.batch_size.is_none_or(|size| size >= own) {
             let usual = total(footprint(own, Fit::Unlimited)?);
             if usual <= ample.room() {
@@ -91,23 +90,18 @@ impl Memory<'_> {
                     forward: own,
                     backward: own,
                     working_bytes: usual.max(of_update),
-                    step_bytes: step_bytes(usual, own),
                 });
             }
         }
         let backward = ample.batch_size(own, &mut footprint);
         let backward = backward.or_else(|_| tight.batch_size(own, &mut footprint))?;
         let of_gradient = total(footprint(backward, Fit::Budget)?);
-        let mut sizes = Sizes {
-            forward: backward,
-            backward,
-            working_bytes: of_gradient.max(of_update),
-            step_bytes: step_bytes(of_gradient, backward),
-        };
+        let mut sizes =
+            Sizes { forward: backward, backward, working_bytes: of_gradient.max(of_update) };
 
         // At the run's own size, the steps repeat bit for bit.
         let mut step = Program::dynamic(|g, it| network.gradients(g, &it[2..], it[0], it[1]).1);
-        let of_step = total(step.footprint(store, feeds(own)?, Fit::Unlimited)?);
+        let of_step = total(step.footprint(store, feeds(own, false)?, Fit::Unlimited)?);
         if of_step <= tight.room() {
             sizes.forward = own;
             sizes.working_bytes = sizes.working_bytes.max(of_step);
@@ -121,12 +115,13 @@ impl Memory<'_> {
         let slack = budget.room() / 32 + PLANS_BYTES.min(budget.room() / 3);
         let spare = (budget.room() - slack).saturating_sub(sizes.working_bytes);
         let states = self.run.steps() + 1;
-        // A small step is taken again in less time than the host needs to map a checkpoint's pages.
-        let is_small = store.device() == Device::Cpu && sizes.step_bytes < self.checkpoint_bytes;
-        let repeats = if is_small { 2 } else { 1 };
+        // One at every step would save only one more training, however much memory that took.
+        let modest = (store.bytes() + sizes.working_bytes).max(MODEST_BYTES);
+        let wished = (modest / self.checkpoint_bytes)
+            .clamp(checkpoints_for(states, 2), checkpoints_for(states, 1));
         let capacity = (spare / self.checkpoint_bytes)
             .saturating_sub(IN_USE)
-            .clamp(checkpoints_for(states, MOST_REPEATS), checkpoints_for(states, repeats));
+            .clamp(checkpoints_for(states, MOST_REPEATS), wished);
         budget.impose(store, (capacity + IN_USE) * self.checkpoint_bytes);
         capacity
     }

@@ -15,4 +15,4 @@ mod schedule;
 mod timeline;
 
 pub(crate) use recorded::Recorded;
-pub(crate) use reversal::Replay;
+pub(crate) use reversal::{Replay, Wanted};

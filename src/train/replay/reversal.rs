@@ -1,18 +1,29 @@
 //! Goes back through a run, a step at a time, for a group of queries.
 
-use super::adjoints::{Adjoints, Pullback};
+use super::adjoints::{Adjoints, Pullback, feeds};
 use super::memory::Memory;
 use super::query::Queries;
 use super::recorded::Recorded;
 use super::saved;
 use super::timeline::{Checkpoint, Timeline};
-use crate::array::Array;
 use crate::data::Examples;
 use crate::error::Result;
 use crate::extract::Journal;
 use crate::graph::Variable;
 use crate::runtime::Store;
 use crate::train::batches::Splitting;
+
+/// The derivatives that a replay is for.
+#[derive(Clone, Copy)]
+pub(crate) struct Wanted<'a> {
+    pub queries: &'a Examples,
+    /// How many of those are replayed.
+    pub count: usize,
+    /// What the caller keeps for each while it is.
+    pub bytes_each: usize,
+    /// Whether each token has a weight, and not only each example.
+    pub by_token: bool,
+}
 
 pub(crate) struct Replay<'a> {
     run: &'a Recorded,
@@ -24,27 +35,29 @@ pub(crate) struct Replay<'a> {
     in_use: usize,
     pullback: Pullback<'a>,
     splitting: Splitting,
+    by_token: bool,
     /// The state that the adjoints are those of.
     reached: Option<Checkpoint>,
     has_checked_weights: bool,
 }
 
 impl<'a> Replay<'a> {
-    /// For `count` of the `queries`, for each of which the caller keeps `query_bytes` while it is replayed.
-    ///
     /// The store must be as the run began.
     pub fn new(
         run: &'a Recorded,
         store: &mut Store,
         journal: &Journal<'_>,
-        queries: &'a Examples,
-        count: usize,
-        query_bytes: usize,
+        wanted: Wanted<'a>,
     ) -> Result<Self> {
+        let Wanted { queries, count, bytes_each: query_bytes, by_token } = wanted;
         let Recorded { network, recipe, .. } = run;
         let mut timeline = Timeline::new(run, store)?;
-        let memory =
-            Memory { run, checkpoint_bytes: timeline.checkpoint_bytes(store)?, query_bytes };
+        let memory = Memory {
+            run,
+            checkpoint_bytes: timeline.checkpoint_bytes(store)?,
+            query_bytes,
+            by_token,
+        };
         let in_use = journal.choice("queries at once", || memory.queries_at_once(store, count))?;
         let adjoints = (0..in_use).map(|query| Adjoints::new(store, &timeline, query));
         let adjoints = adjoints.collect::<Result<Vec<_>>>()?;
@@ -63,6 +76,7 @@ impl<'a> Replay<'a> {
             in_use,
             pullback,
             splitting: splitting(sizes.backward),
+            by_token,
             reached: None,
             has_checked_weights: false,
         })
@@ -117,11 +131,11 @@ impl<'a> Replay<'a> {
     }
 
     /// Goes back through one more step. `add` is given a query's place in its group, an example, and
-    /// the derivative of that query's loss by the example's weight in this step.
+    /// the derivatives of that query's loss by the example's weight, or its tokens', in this step.
     pub fn step_back(
         &mut self,
         store: &mut Store,
-        mut add: impl FnMut(usize, usize, f64),
+        mut add: impl FnMut(usize, usize, &[f32]),
     ) -> Result<()> {
         let (recipe, data) = (&self.run.recipe, self.run.examples());
         let after = self.reached.take().expect("the replay has been started");
@@ -133,13 +147,13 @@ impl<'a> Replay<'a> {
         self.reached = Some(before);
 
         for part in self.splitting.split(data, self.timeline.order.batch(done)) {
-            let mut feeds: Vec<Array> = vec![part.draws(), part.weights(&[])];
-            feeds.extend(part.read(data)?);
+            let feeds = feeds(part.draws(), part.weights(&[]), part.read(data)?, self.by_token)?;
             recipe.seed_dropout(store, done)?;
             let derivatives = self.pullback.gradient.run(store, &feeds)?.remove(0);
-            for (place, row) in derivatives.as_slice::<f32>()?.chunks(feeds[0].len()).enumerate() {
-                for (&example, &derivative) in part.examples.iter().zip(row) {
-                    add(place, example, derivative.into());
+            let (rows, weights) = (feeds[0].len(), feeds[1].len());
+            for (place, all) in derivatives.as_slice::<f32>()?.chunks(weights).enumerate() {
+                for (&example, own) in part.examples.iter().zip(all.chunks(weights / rows)) {
+                    add(place, example, own);
                 }
             }
         }

@@ -4,6 +4,8 @@
 //! run is repeated once without a hundredth of its examples, whose scores should add up to each loss's change.
 
 use super::group::Scored;
+use crate::attribution::roughness::Roughness;
+use crate::attribution::stage::stage;
 use crate::error::{ErrorKind, Result};
 use crate::primitive::Stream;
 use crate::train::Recorded;
@@ -15,18 +17,17 @@ const CANDIDATES: usize = 15;
 const DEVIATIONS_PER_MEDIAN: f64 = 1.48;
 /// What rounding alone may move a loss by, as a share of it or of 1.
 const ROUNDING: f64 = 8.0 * f32::EPSILON as f64;
-/// The most that a smooth run misses by, and the most for which its scores are still a guide.
-const SMOOTH_MISS: f64 = 0.25;
-const USABLE_MISS: f64 = 0.5;
 /// Stands for any larger miss, or a loss that is not finite.
 const HOPELESS: f64 = 1e6;
 
-/// The median over the queries of how far the change in loss was from the prediction, as a share of that
-/// prediction or of a usual one. `retrain` gives the losses after a run without some examples.
+/// A miss is a share of the prediction, or of a usual one if that is larger.
+///
+/// `retrain` gives the losses after a run without some examples.
 pub(super) fn measure(
     scored: &Scored,
     retrain: impl FnOnce(&[usize]) -> Result<Vec<f64>>,
-) -> Result<f64> {
+) -> Result<Roughness> {
+    let _stage = stage("testing the scores");
     let candidates: Vec<_> = (0..CANDIDATES).map(|it| subset(scored.scores[0].len(), it)).collect();
     let predicted = |query: usize, dropped: &[usize]| -> f64 {
         dropped.iter().map(|&example| scored.scores[query][example]).sum()
@@ -45,8 +46,9 @@ pub(super) fn measure(
     };
     let dropped = candidates.iter().max_by(|a, b| strength(a).total_cmp(&strength(b)));
     let dropped = dropped.expect("there are candidates");
+    let missing_by = |miss| Roughness { dropped: dropped.len(), miss };
     let losses = match retrain(dropped) {
-        Err(error) if error.kind() == ErrorKind::NotFinite => return Ok(HOPELESS),
+        Err(error) if error.kind() == ErrorKind::NotFinite => return Ok(missing_by(HOPELESS)),
         outcome => outcome?,
     };
 
@@ -57,25 +59,17 @@ pub(super) fn measure(
         let miss = if error <= 0.0 { 0.0 } else { error / predicted.abs().max(usual[query]) };
         misses.push(miss.min(HOPELESS));
     }
-    Ok(median(misses))
+    Ok(missing_by(median(misses)))
 }
 
-pub(super) fn report(run: &Recorded, miss: f64) {
-    let examples = run.examples().len();
-    let finding = format!(
-        "trained again without {} of its {examples} examples, the queries' losses missed the predicted change by {:.0}%",
-        examples.div_ceil(ONE_IN),
-        100.0 * miss
-    );
+pub(super) fn report(run: &Recorded, roughness: Roughness) {
     let advice = run.smoothing_advice();
-    if miss <= SMOOTH_MISS {
-        tracing::info!("the run looks smooth: {finding}");
-    } else if miss <= USABLE_MISS {
-        tracing::info!("these scores are only a guide: {finding}\nhelp: {advice}");
+    if roughness.is_smooth() {
+        tracing::info!("{roughness}");
+    } else if roughness.is_usable() {
+        tracing::info!("{roughness}\nhelp: {advice}");
     } else {
-        tracing::warn!(
-            "the run is too rough for these scores to mean much: {finding}\nhelp: {advice}"
-        );
+        tracing::warn!("{roughness}\nhelp: {advice}");
     }
 }
 
