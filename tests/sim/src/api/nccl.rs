@@ -1,9 +1,9 @@
 //! NCCL's communicators and its all-reduce.
 
+use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
 use std::hash::{BuildHasher, DefaultHasher, Hash, Hasher, RandomState};
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::{Out, Status, resolve, run};
 use crate::collective::{AllReduce, COMMUNICATORS, Communicator, Element, Operation};
@@ -11,7 +11,7 @@ use crate::error::{Code, Result, ensure};
 use crate::memory;
 use crate::runtime::context::Context;
 use crate::runtime::work::Work;
-use crate::sync::Handle;
+use crate::sync::{Handle, Lock};
 
 // Of `ncclResult_t`.
 const SUCCESS: Status = 0;
@@ -21,10 +21,15 @@ const INVALID_ARGUMENT: Status = 4;
 const INVALID_USAGE: Status = 5;
 const REMOTE_ERROR: Status = 6;
 
-/// `ncclUniqueId`. It is one random word over and over, so that damage anywhere shows.
-#[derive(Clone, Copy)]
+/// `ncclUniqueId`
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[repr(C)]
-struct UniqueId([[u8; 8]; 16]);
+struct UniqueId {
+    /// Random. Only ranks that have the same one meet.
+    magic: [u8; 8],
+    /// Stands for rank 0's address. It is one word over and over, so that damage anywhere shows.
+    root: [[u8; 8]; 15],
+}
 
 fn entry(body: impl FnOnce() -> Result) -> Status {
     match run(body).map_err(|error| error.code) {
@@ -36,31 +41,37 @@ fn entry(body: impl FnOnce() -> Result) -> Status {
     }
 }
 
-/// With `NCCL_COMM_ID`, every process gets the same ids in turn. Nothing listens at that address.
+/// With `NCCL_COMM_ID`, only the magic differs from call to call, as in releases before 2.22. Nothing
+/// listens at that address.
 #[unsafe(no_mangle)]
 extern "C" fn ncclGetUniqueId(id: Out<UniqueId>) -> Status {
-    static ASKED: AtomicUsize = AtomicUsize::new(0);
     entry(|| {
-        let word = match std::env::var_os("NCCL_COMM_ID") {
-            Some(address) => {
-                let mut hasher = DefaultHasher::new();
-                (address, ASKED.fetch_add(1, Ordering::Relaxed)).hash(&mut hasher);
-                hasher.finish()
-            }
-            None => RandomState::new().hash_one(std::process::id()),
-        };
-        id.set(UniqueId([(word | 1).to_ne_bytes(); 16]))
+        let magic = RandomState::new().hash_one(std::process::id()) | 1;
+        let root = address_hash().unwrap_or(magic);
+        id.set(UniqueId { magic: magic.to_ne_bytes(), root: [root.to_ne_bytes(); 15] })
     })
 }
 
+/// The same in every process that has the same `NCCL_COMM_ID`. It is never zero.
+fn address_hash() -> Option<u64> {
+    let mut hasher = DefaultHasher::new();
+    std::env::var_os("NCCL_COMM_ID")?.hash(&mut hasher);
+    Some(hasher.finish() | 1)
+}
+
+/// Like the real call, this waits for ever for a rank whose id has another magic.
 #[unsafe(no_mangle)]
 extern "C" fn ncclCommInitRank(handle: Out<Handle>, size: i32, id: UniqueId, rank: i32) -> Status {
+    /// An address serves one communicator after another, so each rank counts its uses of an id.
+    static USES: Lock<BTreeMap<(UniqueId, i32), usize>> = Lock::new(BTreeMap::new());
     entry(|| {
         ensure!((0..size).contains(&rank), InvalidValue, "there is no rank {rank} of {size}");
-        let word = id.0[0];
-        let is_genuine = word != [0; 8] && id.0 == [word; 16];
+        let magic = u64::from_ne_bytes(id.magic);
+        let root = address_hash().unwrap_or(magic);
+        let is_genuine = root != 0 && id.root == [root.to_ne_bytes(); 15];
         ensure!(is_genuine, InvalidValue, "the id is not one from ncclGetUniqueId");
-        let name = format!("{:016x}", u64::from_ne_bytes(word));
+        let uses = *USES.lock().entry((id, rank)).and_modify(|uses| *uses += 1).or_default();
+        let name = format!("{root:016x}-{magic:016x}-{uses}");
         let owner = Context::current()?.owner;
         let communicator = Communicator::join(&name, rank as usize, size as usize, owner)?;
         handle.set(COMMUNICATORS.insert(communicator))
