@@ -1,5 +1,5 @@
-//! A simulated GPU: a stand-in for the CUDA driver and cuBLAS that interprets PTX and checks every
-//! access as a sanitizer would. `docs/simulator.md` is the manual.
+//! A simulated GPU: a stand-in for the CUDA driver, cuBLAS and NCCL that interprets PTX and checks
+//! every access as a sanitizer would. `docs/simulator.md` is the manual.
 //!
 //! | module | job |
 //! | --- | --- |

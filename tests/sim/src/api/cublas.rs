@@ -26,15 +26,15 @@ pub struct Library {
     pub math_mode: u32,
     pub workspace: Option<(u64, usize)>,
     /// The products that have been queued outside a capture.
-    pub rehearsed: HashSet<Kind>,
+    pub warmed_up: HashSet<Kind>,
 }
 
 impl Library {
     pub fn new() -> Result<Lock<Self>> {
         let owner = Context::current()?.owner;
         forbid_unsafe_call()?;
-        let rehearsed = HashSet::new();
-        Ok(Lock::new(Self { owner, stream: 0, math_mode: 0, workspace: None, rehearsed }))
+        let warmed_up = HashSet::new();
+        Ok(Lock::new(Self { owner, stream: 0, math_mode: 0, workspace: None, warmed_up }))
     }
 }
 

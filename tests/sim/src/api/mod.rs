@@ -6,10 +6,10 @@
 
 mod context;
 mod cublas;
+mod cublas_lt;
 mod device;
 mod graph;
 mod inspect;
-mod light;
 mod memory;
 mod module;
 mod nccl;
@@ -34,12 +34,15 @@ struct Out<'a, T>(Option<&'a mut MaybeUninit<T>>);
 
 impl<T> Out<'_, T> {
     fn set(self, value: T) -> Result {
-        self.0.ok_or_else(|| error!(InvalidValue, "a pointer for a result is null"))?.write(value);
+        let place = self.0.ok_or_else(|| error!(InvalidValue, "a pointer for a result is null"))?;
+        place.write(value);
         Ok(())
     }
 
     fn set_if_wanted(self, value: T) {
-        self.0.map(|place| place.write(value));
+        if let Some(place) = self.0 {
+            place.write(value);
+        }
     }
 }
 

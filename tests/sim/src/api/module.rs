@@ -191,10 +191,11 @@ unsafe extern "C" fn cuLaunchKernel(
     extra: *const usize,
 ) -> Status {
     entry(|| {
-        let ((context, stream), function) = (resolve(stream)?, FUNCTIONS.get(function)?);
+        let (context, stream) = resolve(stream)?;
+        let function = FUNCTIONS.get(function)?;
         let (module, owner) = (&function.module, stream.owner);
         let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
-        let checked = (|| {
+        let checked_parameters = || {
             let is_at_home = module.owner == owner && context.owner == owner;
             ensure!(
                 is_at_home,
@@ -204,8 +205,8 @@ unsafe extern "C" fn cuLaunchKernel(
             function.check_limits(grid, block, dynamic_shared_bytes)?;
             // SAFETY: the caller's promise.
             unsafe { gather_parameters(&function, arguments, extra) }
-        })();
-        let parameters = checked
+        };
+        let parameters = checked_parameters()
             .map_err(|error| error.within(format_args!("kernel `{}`", function.kernel().name)))?;
         let (program, kernel) = (module.program.clone(), function.index);
         let launch =

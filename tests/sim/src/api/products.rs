@@ -245,9 +245,9 @@ pub fn submit(library: &Lock<Library>, stream: Handle, gemm: Gemm) -> Result {
     }
     // Real releases set themselves up on a product's first call, which can fail in a capture.
     let kind = Kind::of(&gemm);
-    if !library.lock().rehearsed.contains(&kind) {
+    if !library.lock().warmed_up.contains(&kind) {
         stream.forbid_in_capture("the first product of its sizes and types")?;
-        library.lock().rehearsed.insert(kind);
+        library.lock().warmed_up.insert(kind);
     }
     stream.submit(&context, Work::Gemm(Box::new(gemm)))
 }

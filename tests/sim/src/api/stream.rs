@@ -31,7 +31,9 @@ extern "C" fn cuStreamCreateWithPriority(
 extern "C" fn cuStreamDestroy_v2(stream: Handle) -> Status {
     entry(|| {
         let stream = STREAMS.remove(stream)?;
-        stream.active_capture().inspect(|capture| capture.invalidate());
+        if let Some(capture) = stream.active_capture() {
+            capture.invalidate();
+        }
         stream.end().reach();
         stream.forget_faults();
         Ok(())

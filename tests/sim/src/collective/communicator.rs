@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::{env, io, thread};
 
-use super::PATIENCE;
+use super::POLL_INTERVAL;
 use crate::error::{Error, Result, ensure, error};
 use crate::memory::Owner;
 use crate::sync::Table;
@@ -49,7 +49,7 @@ impl Communicator {
         let description = format!("a group of {size}");
         communicator.post(0, &description, &owner.device.to_ne_bytes())?;
         while !(0..size).all(|rank| communicator.message(0, rank).exists()) {
-            thread::sleep(PATIENCE);
+            thread::sleep(POLL_INTERVAL);
         }
         let devices = communicator.collect(0, &description)?;
         for (rank, device) in devices.iter().enumerate() {

@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::memory;
 
 /// How long to sleep between looks at the other ranks.
-const PATIENCE: Duration = Duration::from_micros(500);
+const POLL_INTERVAL: Duration = Duration::from_micros(500);
 
 /// One call of `ncclAllReduce`.
 pub struct AllReduce {
@@ -40,7 +40,7 @@ impl AllReduce {
     /// Like the real kernel, this waits for a rank that has died until the communicator is aborted.
     pub fn run(&self) -> Result {
         while !self.is_ready() {
-            thread::sleep(PATIENCE);
+            thread::sleep(POLL_INTERVAL);
         }
         if self.communicator.is_aborted() {
             return Ok(());

@@ -21,12 +21,16 @@ enum Relation {
     Ordered,
 }
 
-/// The relation, whether it is swapped and whether it is negated.
-type Comparison = (Relation, bool, bool);
+#[derive(Clone, Copy)]
+struct Comparison {
+    relation: Relation,
+    swapped: bool,
+    negated: bool,
+}
 
 fn comparison(name: &str, is_float: bool) -> Option<Comparison> {
     use Relation::{Equal, Less, LessOrEqual, LessOrGreater, Ordered};
-    Some(match name {
+    let (relation, swapped, negated) = match name {
         "eq" => (Equal, false, false),
         "ne" if is_float => (LessOrGreater, false, false),
         "ne" | "neu" => (Equal, false, true),
@@ -42,7 +46,8 @@ fn comparison(name: &str, is_float: bool) -> Option<Comparison> {
         "num" => (Ordered, false, false),
         "nan" => (Ordered, false, true),
         _ => return None,
-    })
+    };
+    Some(Comparison { relation, swapped, negated })
 }
 
 impl Decoder<'_, '_, '_> {
@@ -132,7 +137,7 @@ impl Decoder<'_, '_, '_> {
         &mut self,
         target: Register,
         element: Type,
-        (relation, swapped, negated): Comparison,
+        Comparison { relation, swapped, negated }: Comparison,
         [a, b]: [Register; 2],
     ) -> Result {
         let sources = if swapped { [b, a] } else { [a, b] };

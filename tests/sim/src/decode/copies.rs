@@ -45,7 +45,7 @@ impl Decoder<'_, '_, '_> {
     /// `createpolicy`, whose result is opaque and only affects timing.
     pub fn cache_policy(&mut self) -> Result {
         self.require(&["fractional", "range"])?;
-        while self.take_with(|priority| priority.strip_prefix("L2::")).is_some() {}
+        self.ignore_starting_with("L2::");
         self.require(&["b64"])?;
         let target = self.target(Type::U64)?;
         self.step(move |registers, mask| registers.set(target, mask, [0u64; WARP]));

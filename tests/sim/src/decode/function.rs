@@ -166,27 +166,13 @@ impl<'a, 'l> Builder<'a, 'l> {
     }
 
     pub fn lookup(&mut self, name: &'a str) -> Result<Symbol> {
-        let family = name.trim_end_matches(|last: char| last.is_ascii_digit());
-        let member = name[family.len()..].parse().unwrap_or(u32::MAX);
-        let mut found = None;
-        for depth in (0..self.scopes.len()).rev() {
-            found = self.scopes[depth].get(name).cloned();
-            if found.is_none()
-                && let Some(&Symbol::Family(element, count)) = self.scopes[depth].get(family)
-                && member < count
-            {
-                let symbol = Symbol::Register(self.register(element), element);
-                self.scopes[depth].insert(name, symbol.clone());
-                return Ok(symbol);
-            }
-            if found.is_some() {
-                break;
-            }
-        }
-        let found = found.or_else(|| self.linker.symbols.get(name).cloned());
-        let Some(symbol) =
-            found.or_else(|| Some(Symbol::Register(self.predefined(name)?, Type::U32)))
-        else {
+        let symbol = if let Some(local) = self.lookup_local(name) {
+            local
+        } else if let Some(global) = self.linker.symbols.get(name) {
+            global.clone()
+        } else if let Some(register) = self.predefined(name) {
+            Symbol::Register(register, Type::U32)
+        } else {
             fail!(InvalidPtx, "unknown name `{name}`");
         };
         match symbol {
@@ -195,6 +181,25 @@ impl<'a, 'l> Builder<'a, 'l> {
             _ => {}
         }
         Ok(symbol)
+    }
+
+    /// Looks from the innermost scope outwards.
+    fn lookup_local(&mut self, name: &'a str) -> Option<Symbol> {
+        let family = name.trim_end_matches(|last: char| last.is_ascii_digit());
+        let member = name[family.len()..].parse().unwrap_or(u32::MAX);
+        for depth in (0..self.scopes.len()).rev() {
+            if let Some(symbol) = self.scopes[depth].get(name) {
+                return Some(symbol.clone());
+            }
+            if let Some(&Symbol::Family(element, count)) = self.scopes[depth].get(family)
+                && member < count
+            {
+                let symbol = Symbol::Register(self.register(element), element);
+                self.scopes[depth].insert(name, symbol.clone());
+                return Some(symbol);
+            }
+        }
+        None
     }
 
     pub fn architecture(&self) -> u32 {

@@ -128,6 +128,11 @@ impl<'d, 'a, 'l> Decoder<'d, 'a, 'l> {
         self.take_any(&[modifier]).is_some()
     }
 
+    /// Takes every modifier with this prefix. It is for hints, which only affect timing.
+    pub fn ignore_starting_with(&mut self, prefix: &str) {
+        self.modifiers.retain(|modifier| !modifier.starts_with(prefix));
+    }
+
     pub fn require(&mut self, choices: &[&str]) -> Result<&'a str> {
         self.take_any(choices).ok_or_else(unsupported)
     }

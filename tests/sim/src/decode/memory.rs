@@ -69,10 +69,8 @@ impl Decoder<'_, '_, '_> {
         let (is_volatile, order) = (self.take("volatile"), self.take_any(ORDERS));
         self.take_any(SCOPES);
         self.take_any(CACHE_OPERATORS);
-        while self
-            .take_with(|hint| (hint.starts_with("L1::") || hint.starts_with("L2::")).then_some(()))
-            .is_some()
-        {}
+        self.ignore_starting_with("L1::");
+        self.ignore_starting_with("L2::");
         let intent = match (is_store, order.is_some()) {
             (true, true) => Intent::AtomicWrite,
             (true, false) => Intent::Write,

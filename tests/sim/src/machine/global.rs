@@ -178,7 +178,7 @@ impl Blocks {
                 _ => (as_read, earlier & as_written),
             };
             if conflicts != 0 {
-                self.judge(allocation, index, conflicts, earlier, intent)?;
+                self.report_conflict(allocation, index, conflicts, earlier, intent)?;
             }
             let unwritten = sector.unwritten(mask);
             if must_be_written && unwritten != 0 {
@@ -227,8 +227,9 @@ impl Blocks {
         }
     }
 
+    /// Fails unless a fence and a poll have put the conflicting accesses in order.
     #[cold]
-    fn judge(
+    fn report_conflict(
         &self,
         allocation: &Allocation,
         sector: usize,

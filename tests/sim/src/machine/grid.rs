@@ -75,13 +75,12 @@ impl<'a> Block<'a> {
         let threads = volume(launch.block) as usize;
         let warps = threads.div_ceil(WARP);
         let mut thread_indices = vec![[[0; WARP]; 3]; warps];
-        let [width, height, depth] = launch.block;
-        let all = (0..depth)
-            .flat_map(|z| (0..height).flat_map(move |y| (0..width).map(move |x| [x, y, z])));
-        all.enumerate().for_each(|(thread, index)| {
-            (0..3)
-                .for_each(|axis| thread_indices[thread / WARP][axis][thread % WARP] = index[axis]);
-        });
+        for thread in 0..threads {
+            let index = coordinates(thread as u64, launch.block);
+            for axis in 0..3 {
+                thread_indices[thread / WARP][axis][thread % WARP] = index[axis];
+            }
+        }
         Self {
             launch,
             program,

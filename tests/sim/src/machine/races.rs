@@ -35,7 +35,7 @@ impl Stamp {
     fn warp(self) -> usize {
         self.thread() / WARP
     }
-    fn company(self) -> u64 {
+    fn other_writers(self) -> u64 {
         self.0 & (Self::WITH_OTHER_LANES | Self::WITH_OTHER_WARPS)
     }
 }
@@ -120,15 +120,15 @@ impl Clocks {
     #[inline(always)]
     fn precedes(&self, earlier: Stamp, later: Stamp) -> bool {
         earlier.time() < self.barrier
-            || earlier.thread() == later.thread() && earlier.company() == 0
+            || earlier.thread() == later.thread() && earlier.other_writers() == 0
             || self.precedes_without_barrier(earlier, later)
     }
 
     fn precedes_without_barrier(&self, earlier: Stamp, later: Stamp) -> bool {
         let (from, to) = (&self.warps[earlier.warp()], &self.warps[later.warp()]);
-        if earlier.company() != 0 {
-            let is_one_warp =
-                earlier.company() == Stamp::WITH_OTHER_LANES && earlier.warp() == later.warp();
+        if earlier.other_writers() != 0 {
+            let is_one_warp = earlier.other_writers() == Stamp::WITH_OTHER_LANES
+                && earlier.warp() == later.warp();
             return is_one_warp && earlier.time() < to.whole;
         }
         let partial = to.partial.get(later.thread() % WARP);
@@ -202,8 +202,9 @@ impl Clocks {
         granule.write = Stamp::default();
         self.touch(granule, access, Intent::Write)?;
         let is_one_warp = last.warp() == access.warp();
-        let company = if is_one_warp { Stamp::WITH_OTHER_LANES } else { Stamp::WITH_OTHER_WARPS };
-        granule.write.0 |= last.company() | company;
+        let other_writers =
+            if is_one_warp { Stamp::WITH_OTHER_LANES } else { Stamp::WITH_OTHER_WARPS };
+        granule.write.0 |= last.other_writers() | other_writers;
         Ok(())
     }
 }

@@ -127,11 +127,11 @@ impl<'a> Shared<'a> {
         let addresses = request.addresses(registers);
         let addresses = each_lane(|lane| addresses[lane] as u32);
         let outcome = self.offsets(&addresses, request).and_then(|offsets| {
-            match (self.touch(&offsets, request, intent, warp), stores) {
-                (Err(_), Some(stores)) => self.store_in_turn(&offsets, request, warp, &stores()),
-                (outcome, _) => outcome,
+            if let Err(hazard) = self.touch(&offsets, request, intent, warp) {
+                let Some(stores) = stores else { return Err(hazard) };
+                self.store_in_turn(&offsets, request, warp, &stores())?;
             }
-            .map(|()| offsets)
+            Ok(offsets)
         });
         let offsets = outcome.map_err(|(lane, hazard)| {
             self.explain(hazard, addresses[lane], request.bytes, intent).at(lane)

@@ -85,7 +85,7 @@ impl Participant {
     }
 
     /// Makes a stream wait for this point, and so take part in the capture.
-    pub fn draw_in(self, stream: &Stream) -> Result {
+    pub fn fork_into(self, stream: &Stream) -> Result {
         ensure!(
             self.capture.nodes.lock().is_some(),
             CapturedEvent,

@@ -190,16 +190,19 @@ impl Stream {
     /// stream that this one may have waited for. Tests that share a context only see their own.
     pub fn take_fault(&self, context: &Context) -> Result {
         self.take_fault_if(|thread| self.blocking != Blocking::Legacy || thread == thread_id())?;
-        context
-            .streams()
-            .iter()
-            .try_for_each(|stream| stream.take_fault_if(|thread| thread == thread_id()))
+        for stream in context.streams() {
+            stream.take_fault_if(|thread| thread == thread_id())?;
+        }
+        Ok(())
     }
 
     fn take_fault_if(&self, is_wanted: impl Fn(ThreadId) -> bool) -> Result {
         let faults = &mut self.queue.lock().faults;
-        let index = faults.iter().position(|fault| is_wanted(fault.0));
-        index.map_or(Ok(()), |index| Err(faults.remove(index).1))
+        let Some(index) = faults.iter().position(|&(thread, _)| is_wanted(thread)) else {
+            return Ok(());
+        };
+        let (_, error) = faults.remove(index);
+        Err(error)
     }
 
     /// Prints the faults that nobody is left to ask for.
@@ -228,7 +231,7 @@ impl Stream {
         let record = event.record.lock().clone();
         match (record, self.active_capture()) {
             (Record::Never, _) => Ok(()),
-            (Record::Captured(point), _) => point.draw_in(self),
+            (Record::Captured(point), _) => point.fork_into(self),
             (Record::Queued(position, _), None) => {
                 self.enqueue(context, Work::Wait, Some(position))
             }

@@ -41,7 +41,7 @@ struct Algorithm {
 
 /// `cublasLtMatmulHeuristicResult_t`
 #[repr(C)]
-struct Suggestion {
+struct HeuristicResult {
     algorithm: Algorithm,
     workspace_bytes: u64,
     state: Status,
@@ -97,25 +97,24 @@ extern "C" fn cublasLtMatmulAlgoGetHeuristic(
     d: Handle,
     preference: Handle,
     requested: i32,
-    suggestions: Out<Suggestion>,
+    results: Out<HeuristicResult>,
     count: Out<i32>,
 ) -> Status {
     entry(|| {
-        let mut found = 0;
-        let outcome = suggest(handle, operation, [a, b, c, d], preference, requested)
-            .and_then(|suggestion| suggestions.set(suggestion))
-            .map(|()| found = 1);
-        count.set(found).and(outcome)
+        let outcome = heuristic(handle, operation, [a, b, c, d], preference, requested)
+            .and_then(|result| results.set(result));
+        count.set(outcome.is_ok().into())?;
+        outcome
     })
 }
 
-fn suggest(
+fn heuristic(
     handle: Handle,
     operation: Handle,
     layouts: [Handle; 4],
     preference: Handle,
     requested: i32,
-) -> Result<Suggestion> {
+) -> Result<HeuristicResult> {
     library(handle)?;
     ensure!(requested > 0, InvalidValue, "{requested} algorithms were requested");
     let problem = Problem::new(operation, layouts, [0; 4])?;
@@ -129,7 +128,7 @@ fn suggest(
     let workspace_bytes = preference.get(MAX_WORKSPACE_BYTES);
     let alignments = [a, b, c, d, bias, aux];
     let algorithm = Algorithm { problem: problem.fingerprint(), workspace_bytes, alignments };
-    Ok(Suggestion { algorithm, workspace_bytes, state: 0, waves: 1.0, reserved: [0; 4] })
+    Ok(HeuristicResult { algorithm, workspace_bytes, state: 0, waves: 1.0, reserved: [0; 4] })
 }
 
 #[unsafe(no_mangle)]
