@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file
 
-MAPS = ("hadamard-sketch-1", "kronecker-sketch-1")
+MAPS = ("hadamard-sketch-2", "kronecker-sketch-1")
 
 
 def extract(options: argparse.Namespace, output: Path, examples: int, *flags: str) -> float:

@@ -39,7 +39,7 @@ fn the_map_never_changes(on: Target) -> Result<()> {
         let mut program = Program::dynamic(|_, factors| {
             let project = |&form| {
                 let each = outer_products(weight, [factors[0], factors[1]]).prefer(form);
-                each.project_with(ProjectionMap::HadamardSketch1, expected.len(), 5).squeeze(0)
+                each.project_with(ProjectionMap::HadamardSketch2, expected.len(), 5).squeeze(0)
             };
             forms.iter().map(project).collect()
         });

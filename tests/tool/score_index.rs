@@ -56,8 +56,8 @@ fn an_index_answers_with_its_own_map() {
 
     scratch.expect(&format!("{job} {earlier} --shard 0/2 -o s0"), 0, &[]);
     scratch.expect(&format!("{job} --projection-dim 8 --shard 1/2 -o s1"), 0, &[]);
-    scratch.expect("merge s0 s1 -o out", 1, &["kronecker-sketch-1", "hadamard-sketch-1"]);
-    scratch.expect(&format!("{job} --projection-map other -o out"), 2, &["hadamard-sketch-1"]);
+    scratch.expect("merge s0 s1 -o out", 1, &["kronecker-sketch-1", "hadamard-sketch-2"]);
+    scratch.expect(&format!("{job} --projection-map other -o out"), 2, &["hadamard-sketch-2"]);
 }
 
 /// Each query lists the best, by exact score, of the 100 at each end of the index's own ranking.

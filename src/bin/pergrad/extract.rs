@@ -28,7 +28,7 @@ pub struct Arguments {
     #[arg(long, value_name = "K")]
     projection_dim: Option<usize>,
 
-    /// The projection's map, to match an earlier file's [default: hadamard-sketch-1]
+    /// The projection's map, to match an earlier file's [default: hadamard-sketch-2]
     #[arg(long, value_name = "NAME")]
     projection_map: Option<ProjectionMap>,
 

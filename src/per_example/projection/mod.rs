@@ -19,20 +19,20 @@ use crate::graph::Tensor;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ProjectionMap {
-    /// `hadamard-sketch-1`: nearly as accurate as a Gaussian matrix, whatever the parameters' shapes.
+    /// `hadamard-sketch-2`: nearly as accurate as a Gaussian matrix, whatever the parameters' shapes.
     #[default]
-    HadamardSketch1,
+    HadamardSketch2,
     /// `kronecker-sketch-1`: several times less accurate for large matrices. It is for comparing with
     /// projections that were stored with it.
     KroneckerSketch1,
 }
 
 impl ProjectionMap {
-    const ALL: [Self; 2] = [Self::HadamardSketch1, Self::KroneckerSketch1];
+    const ALL: [Self; 2] = [Self::HadamardSketch2, Self::KroneckerSketch1];
 
     fn name(self) -> &'static str {
         match self {
-            Self::HadamardSketch1 => "hadamard-sketch-1",
+            Self::HadamardSketch2 => "hadamard-sketch-2",
             Self::KroneckerSketch1 => "kronecker-sketch-1",
         }
     }
@@ -77,7 +77,7 @@ impl<'g> PerExample<'g> {
                 "a projection has 1 to 2^30 dimensions, got {dimensions}"
             );
             Ok(match map {
-                ProjectionMap::HadamardSketch1 => {
+                ProjectionMap::HadamardSketch2 => {
                     hadamard::project(&self.gradients, dimensions, seed)
                 }
                 ProjectionMap::KroneckerSketch1 => {

@@ -1,4 +1,4 @@
-//! The map `hadamard-sketch-1`. `tests/fixtures/projection.py` defines it with explicit matrices.
+//! The map `hadamard-sketch-2`. `tests/fixtures/projection.py` defines it with explicit matrices.
 //!
 //! A large parameter is sketched as a [matrix](matrices), which works on the factors of its gradient.
 //! A small one is sketched as a [vector](vectors), from its dense gradient.
