@@ -14,9 +14,6 @@ use crate::graph::{Graph, Tensor, Variable};
 use crate::per_example::{Layer, PerExample};
 use crate::runtime::Program;
 
-/// It takes the least normal `f32` to [`FAINT`](super::norms::FAINT).
-const MAGNIFICATION: f64 = 1e23;
-
 /// How a layer's directions are held.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Form {
@@ -50,8 +47,8 @@ pub(super) struct Recipe<'a> {
     /// The name of each parameter.
     pub names: &'a [String],
     pub preconditioner: Option<&'a Damped>,
-    /// Queries whose dense gradients are [magnified](Self::magnification), in rising order.
-    pub faint: &'a [usize],
+    /// For cosines, what each query's gradient is divided by.
+    pub norms: Option<&'a [f64]>,
 }
 
 /// Those of some queries, for some layers.
@@ -70,11 +67,6 @@ impl<'a> Recipe<'a> {
         let factors = self.preconditioner.map_or(0, |it| it.factors.layout.elements(layer));
         // One query's gradient, its copy in another basis, and the two results that are in transit.
         parts::bytes(queries * each + factors, 4 * each)
-    }
-
-    /// What a query's gradient is multiplied by, so that its product with another faint one stays in range.
-    pub fn magnification(&self, query: usize) -> f64 {
-        if self.faint.binary_search(&query).is_ok() { MAGNIFICATION } else { 1.0 }
     }
 
     pub fn load(
@@ -133,33 +125,27 @@ impl<'a> Directions<'a> {
         let reserved = loaded.reserved;
         let batches = Loaded { job: &fitted, objective, store: &mut *loaded.store, reserved }
             .batches_of(journal, &pass, &mut program)?;
-        let variables = layers.clone().flat_map(|layer| self.variables_of(layer));
         let device = loaded.store.device();
         let read = (0..batches.len()).map(|batch| Ok((batch, examples.batch(batches.get(batch))?)));
         let compute = |(batch, arrays): (usize, Vec<Array>)| {
             let queries = batches.get(batch);
             let rows = Vec::from_iter(queries.iter().map(|it| it - self.queries.start));
-            let results = program.run(loaded.store, &arrays)?;
-            for (&variable, mut values) in variables.clone().zip(results) {
-                self.magnify(&mut values, queries);
-                loaded.store.set_rows(variable, &rows, &values)?;
+            let mut results = program.run(loaded.store, &arrays)?.into_iter();
+            for variables in layers.clone().map(|layer| self.variables_of(layer)) {
+                let mut factors = Vec::from_iter(results.by_ref().take(variables.len()));
+                if let Some(norms) = self.recipe.norms {
+                    for (row, &query) in queries.iter().enumerate() {
+                        divide(&mut factors, row, norms[query]);
+                    }
+                }
+                for (&variable, values) in variables.iter().zip(&factors) {
+                    loaded.store.set_rows(variable, &rows, values)?;
+                }
             }
             job.report_progress(batches.before(batch + 1).len(), self.queries.len());
             Ok(())
         };
         overlap(device, read, compute, Ok)
-    }
-
-    /// `values` has a row for each of the `queries`.
-    fn magnify(&self, values: &mut Array, queries: &[usize]) {
-        let width = values.len() / queries.len();
-        let rows = bytemuck::cast_slice_mut::<_, f32>(values.bytes_mut()).chunks_mut(width);
-        for (row, &query) in rows.zip(queries) {
-            let magnification = self.recipe.magnification(query) as f32;
-            if magnification != 1.0 {
-                row.iter_mut().for_each(|value| *value *= magnification);
-            }
-        }
     }
 
     fn of_batch<'g>(
@@ -219,5 +205,24 @@ impl<'a> Directions<'a> {
 
     fn variables_of(&self, layer: usize) -> &[Variable] {
         &self.variables[layer - self.layers.start]
+    }
+}
+
+/// Divides one query's gradient for a layer, which is the product of that `row` of the `factors`.
+///
+/// Either factor of a confident query may be faint. Neither is afterwards, so a product with a faint
+/// training gradient stays in range.
+fn divide(factors: &mut [Array], row: usize, norm: f64) {
+    let mut divisor = norm;
+    for (position, factor) in factors.iter_mut().enumerate().rev() {
+        let width = factor.len() / factor.shape()[0];
+        let values =
+            &mut bytemuck::cast_slice_mut::<_, f32>(factor.bytes_mut())[row * width..][..width];
+        let own = match position {
+            0 => divisor,
+            _ => values.iter().fold(f32::MIN_POSITIVE, |most, it| it.abs().max(most)).into(),
+        };
+        values.iter_mut().for_each(|value| *value = (f64::from(*value) / own) as f32);
+        divisor /= own;
     }
 }

@@ -31,13 +31,12 @@ pub(super) fn rank_queries(
         _ => None,
     };
     let found = find_layers(&work.loaded, examples)?;
-    // Any multiple of a query's gradient has its cosines, but there is no telling which factor is the faint one.
-    let faint = &if norms.is_some() { queries.faint() } else { Vec::new() };
-    let forms =
-        found.iter().map(|it| if faint.is_empty() { form(it) } else { Form::Dense }).collect();
+    let forms = found.iter().map(form).collect();
     let layers = &Vec::from_iter(found.into_iter().map(|found| found.layer));
     let names = &parameter_names(&work.loaded);
-    let recipe = Recipe { queries: examples, layers, forms, names, preconditioner: None, faint };
+    let of_queries = norms.is_some().then_some(queries.norms.as_slice());
+    let recipe =
+        Recipe { queries: examples, layers, forms, names, preconditioner: None, norms: of_queries };
     let room = parts::room(work, &[work.training, examples])?;
     Pairwise { queries, recipe, norms, room }.rank(work, table)
 }

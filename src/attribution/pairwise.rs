@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use super::directions::{Directions, Form, Recipe};
-use super::norms::{FAINT, norms};
+use super::norms::norms;
 use super::ranking::{Extremes, Listing};
 use super::stage::stage;
 use super::survey::Survey;
@@ -33,7 +33,7 @@ const SCORES_AT_ONCE: usize = 1 << 16;
 /// The queries, once it is known which can be scored.
 pub(super) struct Queries<'a> {
     pub examples: &'a Examples,
-    norms: Vec<f64>,
+    pub norms: Vec<f64>,
     listing: Listing,
     /// How many rankings there is memory for.
     at_once: usize,
@@ -55,10 +55,6 @@ impl<'a> Queries<'a> {
         Ok(Self { examples, norms, listing, at_once })
     }
 
-    pub fn faint(&self) -> Vec<usize> {
-        (0..self.norms.len()).filter(|&it| self.has_scores(it) && self.norms[it] < FAINT).collect()
-    }
-
     fn has_scores(&self, query: usize) -> bool {
         self.norms[query].is_finite() && self.norms[query] > 0.0
     }
@@ -67,7 +63,7 @@ impl<'a> Queries<'a> {
 pub(super) struct Pairwise<'a> {
     pub queries: &'a Queries<'a>,
     pub recipe: Recipe<'a>,
-    /// For cosines, those of the training examples.
+    /// For cosines, those of the training examples. The recipe divides by the queries'.
     pub norms: Option<Vec<f64>>,
     /// What [`parts::room`] gave.
     pub room: usize,
@@ -225,7 +221,7 @@ impl Pairwise<'_> {
                 let scores = (queries.clone().zip(sums))
                     .filter(|&(query, _)| self.queries.has_scores(query))
                     .filter(|&(query, _)| work.candidates.is_none_or(|it| it.has(query, example)))
-                    .map(|(query, &sum)| (query, self.score(sum, query, example)));
+                    .map(|(query, &sum)| (query, self.score(sum, example)));
                 if scores.clone().any(|(_, score)| !score.is_finite()) {
                     ranked.not_finite.push(example);
                     continue;
@@ -238,13 +234,11 @@ impl Pairwise<'_> {
         Ok(())
     }
 
-    fn score(&self, product: f64, query: usize, example: usize) -> f64 {
+    fn score(&self, product: f64, example: usize) -> f64 {
         match self.norms.as_ref().map(|norms| norms[example]) {
             None => product,
             Some(0.0) => 0.0,
-            Some(norm) if norm.is_finite() => {
-                product / (norm * self.queries.norms[query] * self.recipe.magnification(query))
-            }
+            Some(norm) if norm.is_finite() => product / norm,
             Some(_) => f64::NAN,
         }
     }

@@ -312,12 +312,16 @@ fn a_query_whose_squared_norm_underflows_has_scores() {
 #[test]
 fn confident_examples_have_their_cosines() {
     let scratch = Scratch::with_case("linear_regression");
-    // The logits are below -55, so each gradient is its input times less than 1e-24.
-    let rows = [[0f32, 0.0, 0.0, 0.0, 100.0], [0.0, 0.0, 0.0, 75.0, 100.0]];
-    let inputs = Array::new(&[2, 5], &rows.concat()).unwrap();
-    let targets = Array::new(&[2, 1], &[0f32; 2]).unwrap();
+    // The logits are -56, -58, -34 and -76, and each gradient is its input times their exponential.
+    let rows = [[0f32, 100.0], [75.0, 100.0], [0.0, 60.0], [0.0, 135.0]];
+    let inputs = Array::new(&[4, 5], &rows.map(|[a, b]| [0.0, 0.0, 0.0, a, b]).concat()).unwrap();
+    let targets = Array::new(&[4, 1], &[0f32; 4]).unwrap();
     scratch.save("sure.safetensors", [("x", &inputs), ("target", &targets)]);
     let job = "model.onnx sure.safetensors --loss bce --params *weight --query sure.safetensors";
     let rows = score(&scratch, &format!("{job} --method cosine"), &[]);
-    assert_extremes(&rows, &ndarray::array![[1.0, 0.8], [0.8, 1.0]], 2);
+    assert_eq!(rows.len(), 16);
+    for row in rows {
+        let cosine = if (row[0] == 1.0) == (row[2] == 1.0) { 1.0 } else { 0.8 };
+        assert!((row[3] - cosine).abs() < 1e-5, "{row:?}");
+    }
 }

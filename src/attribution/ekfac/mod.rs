@@ -39,7 +39,7 @@ pub(super) fn rank_queries(
         forms,
         names,
         preconditioner: Some(damped),
-        faint: &[],
+        norms: None,
     };
     Pairwise { queries, recipe, norms: None, room }.rank(work, table)
 }
