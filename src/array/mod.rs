@@ -12,9 +12,9 @@ mod tensor_type;
 pub use dtype::DType;
 pub use element::Element;
 pub(crate) use element::{Convert, with_element};
-pub(crate) use file::{ArrayFile, write_arrays, write_with_checksums};
+pub(crate) use file::{ArrayFile, write_with_checksums};
 #[cfg(feature = "extract")]
-pub(crate) use file::{CHECKSUM_KEY, hash_range, header};
+pub(crate) use file::{CHECKSUM_KEY, hash_range, header, write_arrays};
 pub use file::{load_safetensors, save_safetensors};
 pub use host::Array;
 #[cfg(any(feature = "onnx", feature = "pretrained"))]
