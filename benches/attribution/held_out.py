@@ -14,7 +14,8 @@ class OnDigits(Classifier):
     """The demo's digits, which are 8 by 8."""
 
     def read(self) -> tuple[Data, Data]:
-        table = torch.tensor(np.random.default_rng(0).permutation(np.loadtxt(DIGITS, delimiter=",")))
+        rows = np.loadtxt(DIGITS, delimiter=",")
+        table = torch.tensor(np.random.default_rng(0).permutation(rows))
         digits = Data(table[:, :64].float().view(-1, 1, 8, 8) / 16, table[:, 64].long())
         return digits[:1000], digits[1000:1200]
 
