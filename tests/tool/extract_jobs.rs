@@ -278,15 +278,15 @@ fn what_a_later_release_could_write_is_refused_and_not_misread() {
         bytes[at..at + old.len()].copy_from_slice(new.as_bytes());
         std::fs::write(scratch.path(name), bytes).unwrap();
     };
-    ["whole", "s1"].into_iter().for_each(|name| edit(name, "sketch-1", "sketch-2"));
+    ["whole", "s1"].into_iter().for_each(|name| edit(name, "sketch-2", "sketch-9"));
     for line in [
         "score model.onnx whole --query data.safetensors --device cpu -o out",
         "merge s0 s1 -o out",
         &format!("{job} -o whole --resume"),
     ] {
-        scratch.expect(line, 1, &["`projection_map` is", "hadamard-sketch-2"]);
+        scratch.expect(line, 1, &["`projection_map` is", "hadamard-sketch-9"]);
     }
-    edit("s1", "sketch-2", "sketch-1");
+    edit("s1", "sketch-9", "sketch-2");
     ["s0", "s1"].into_iter().for_each(|name| edit(name, r#""norm":"#, r#""most":"#));
     scratch.expect("merge s0 s1 -o out", 1, &["how to merge `most`"]);
 }
