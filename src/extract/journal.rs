@@ -113,6 +113,7 @@ impl<'a> Journal<'a> {
             entries.push((store.name(variable)?, store.ty(variable)?, variable));
         }
         write_with_checksums(&self.path(name), entries.into_iter(), &notes.pairs(), get)?;
+        self.pending.forget_earlier_job();
         self.last_save.set(Instant::now());
         Ok(())
     }

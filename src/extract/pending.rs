@@ -2,12 +2,10 @@
 
 use std::fs::{self, File, TryLockError};
 use std::io;
-use std::iter;
 use std::path::{Path, PathBuf};
 
-use glob::{MatchOptions, Pattern};
-
 use super::OutputKind;
+use super::collision::refuse_output_in_data;
 use super::partial::PartialFolder;
 use super::watch::Watch;
 use crate::array::replacement;
@@ -23,7 +21,8 @@ pub(super) const START_AGAIN: &str = "run without --resume to start again";
 
 const STREAMS: [&str; 5] = ["-", "/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self/fd"];
 
-/// Dropping it removes its folder, unless that holds progress to resume from.
+/// Dropping it removes its folder, unless that holds progress to resume from. A job that started
+/// again and failed before it saved any leaves the earlier job's.
 pub(crate) struct Pending {
     /// As the user wrote it, for messages.
     name: PathBuf,
@@ -52,20 +51,18 @@ impl Pending {
                 .help("give -o the name of a file"));
         }
         let was_abandoned = PartialFolder::path_for(&destination).exists();
-        match PartialFolder::lock(&destination) {
-            Ok(folder) => Ok(Self {
-                name: path.to_owned(),
-                destination,
-                folder,
-                inputs: Watch::default(),
-                was_abandoned,
-            }),
-            Err(TryLockError::WouldBlock) => {
-                Err(error!(Io, "another job is writing {}", path.display())
-                    .help("wait for it, or give this one another -o; each shard needs its own"))
-            }
-            Err(TryLockError::Error(cause)) => Err(unwritable(path, &cause)),
-        }
+        let folder = PartialFolder::lock(&destination).map_err(|error| match error {
+            TryLockError::WouldBlock => error!(Io, "another job is writing {}", path.display())
+                .help("wait for it, or give this one another -o; each shard needs its own"),
+            TryLockError::Error(cause) => unwritable(path, &cause),
+        })?;
+        Ok(Self {
+            name: path.to_owned(),
+            destination,
+            folder,
+            inputs: Watch::default(),
+            was_abandoned,
+        })
     }
 
     /// Whether a job has recorded that it is on its way to writing `path`.
@@ -146,6 +143,7 @@ impl Pending {
     pub fn create(&self, len: u64) -> Result<File> {
         if self.reopen().is_some() {
             tracing::warn!("starting {} again; --resume would carry on", self.name.display());
+            self.folder.set_aside(&self.files()).map_err(|cause| self.failed(&cause))?;
         }
         self.discard();
         let draft = replacement::create_draft(&self.folder.join(RESULT), &self.destination);
@@ -156,7 +154,19 @@ impl Pending {
     /// As [`rewrite`](Self::rewrite), filled with `len` zeros.
     pub fn allocate(&self, len: u64) -> Result<File> {
         let file = self.rewrite()?;
-        if let Some(free) = free_space(self.folder.path()).filter(|&free| free < len) {
+        self.make_space(len)?;
+        file.set_len(len).map_err(|cause| self.failed(&cause))?;
+        Ok(file)
+    }
+
+    /// Fails unless the disk can hold `len` bytes, if need be in place of an earlier job's files.
+    fn make_space(&self, len: u64) -> Result<()> {
+        let Some(free) = self.folder.free_space() else { return Ok(()) };
+        if free >= len {
+            return Ok(());
+        }
+        let free = free + self.folder.space_of_earlier_job();
+        if free < len {
             return Err(error!(
                 Io,
                 "no space for {}: it takes {}, and its disk has {} free",
@@ -166,8 +176,8 @@ impl Pending {
             )
             .help("free some space, or ask for less with --what, --params or --limit"));
         }
-        file.set_len(len).map_err(|cause| self.failed(&cause))?;
-        Ok(file)
+        self.forget_earlier_job();
+        Ok(())
     }
 
     /// Gives the result its name, and the permissions of any earlier file, which until then is as it was.
@@ -185,20 +195,31 @@ impl Pending {
         replacement::inherit_access(result, &self.destination).map_err(failed)?;
         fs::rename(path, &self.destination).map_err(failed)?;
         self.discard();
+        self.forget_earlier_job();
         Ok(())
     }
 
-    /// Removes what there was to resume from. The progress goes first, as it vouches for the result.
+    /// Removes what there was to resume from.
     pub fn discard(&self) {
-        let files = fs::read_dir(self.folder.path()).into_iter().flatten().flatten();
-        let temporary = files.filter(|file| {
+        for file in self.files() {
+            let _ = fs::remove_file(file);
+        }
+    }
+
+    /// Call it once this job has saved progress of its own.
+    pub fn forget_earlier_job(&self) {
+        self.folder.forget_earlier_job();
+    }
+
+    /// The job's files. The progress is first, as it vouches for the others.
+    fn files(&self) -> Vec<PathBuf> {
+        let entries = fs::read_dir(self.folder.path()).into_iter().flatten().flatten();
+        let temporary = entries.filter(|file| {
             let name = file.file_name();
             [".tmp", WORKING].iter().any(|start| name.to_string_lossy().starts_with(start))
         });
         let own = [PROGRESS, RESULT].map(|name| self.folder.join(name));
-        for path in own.into_iter().chain(temporary.map(|file| file.path())) {
-            let _ = fs::remove_file(path);
-        }
+        own.into_iter().chain(temporary.map(|file| file.path())).collect()
     }
 
     /// The error for an unfinished result that cannot be carried on with.
@@ -216,42 +237,9 @@ impl Drop for Pending {
     fn drop(&mut self) {
         if self.reopen().is_none() {
             self.discard();
-            self.folder.remove();
+            self.folder.leave();
         }
     }
-}
-
-/// Refuses the output `name`, whose real path is `destination`, if it would become a part of the data.
-pub(crate) fn refuse_output_in_data(name: &Path, destination: &Path, data: &Source) -> Result<()> {
-    for path in iter::once(&data.path).chain(&data.labels) {
-        if would_join(destination, path) {
-            return Err(error!(
-                InvalidArgument,
-                "the output {} is inside {}, so would be taken for one of the inputs",
-                name.display(),
-                path.display()
-            )
-            .help("give -o a name outside the data"));
-        }
-    }
-    Ok(())
-}
-
-/// Whether a file at this real path would become a part of this folder or glob.
-pub(crate) fn would_join(destination: &Path, data: &Path) -> bool {
-    if let Ok(data) = fs::canonicalize(data) {
-        return data.is_dir() && destination.starts_with(data);
-    }
-    // What comes after the glob's last real folder is matched from that folder.
-    let base = data.ancestors().find(|folder| folder.is_dir()).unwrap_or(Path::new(""));
-    let pattern = data.strip_prefix(base).unwrap_or(data).to_string_lossy();
-    let (Ok(pattern), Ok(base)) = (Pattern::new(&pattern), fs::canonicalize(base.join("."))) else {
-        return false;
-    };
-    let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
-    let Ok(output) = destination.strip_prefix(base) else { return false };
-    // A glob also takes all that is in the folders that it matches.
-    output.ancestors().any(|path| pattern.matches_path_with(path, options))
 }
 
 #[cfg(unix)]
@@ -271,16 +259,4 @@ fn unwritable(path: &Path, cause: &io::Error) -> Error {
         io::ErrorKind::NotFound => error.help("create its folder first"),
         _ => error,
     }
-}
-
-#[cfg(unix)]
-fn free_space(folder: &Path) -> Option<u64> {
-    // Some network file systems report no blocks at all.
-    let disk = rustix::fs::statvfs(folder).ok().filter(|disk| disk.f_blocks > 0)?;
-    Some(disk.f_bavail.saturating_mul(disk.f_frsize))
-}
-
-#[cfg(not(unix))]
-fn free_space(_folder: &Path) -> Option<u64> {
-    None
 }

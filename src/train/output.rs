@@ -85,6 +85,7 @@ impl<'a> Output<'a> {
             // A checkpoint vouches for the data so far, and for the metrics of its steps.
             self.watch.check()?;
             self.log.sync()?;
+            self.workspace.forget_earlier_run();
             state.save(store, &self.workspace.path(CHECKPOINT))?;
             let pause = SAVE_INTERVAL.max(start.elapsed() * WORK_FOR_EACH_SAVE);
             self.next_save = Instant::now() + pause;
@@ -165,6 +166,7 @@ fn starting_record(workspace: &Workspace, settings: &Settings, resume: bool) -> 
                 )));
         }
         tracing::warn!("starting {name} again; --resume would carry on");
+        workspace.set_aside()?;
     }
     workspace.discard()?;
     Ok(Record::new(settings))

@@ -21,6 +21,8 @@ pub(super) const DATA_TAG: &str = "data-tag";
 const RESULT: &str = "result";
 /// An earlier result, between the two renames that replace it.
 const PREVIOUS: &str = "previous";
+/// What a run resumes from. The record is first, as it vouches for the rest.
+const PROGRESS: [&str; 5] = [RECORD, CHECKPOINT, LEDGER, DATA_TAG, METRICS];
 
 /// It is locked. Dropping it removes it, unless it holds progress to resume from or is abandoned.
 pub(super) struct Workspace {
@@ -146,9 +148,19 @@ impl Workspace {
         error.detail("once that is mended, repeat the command with --resume")
     }
 
-    /// Removes what there was to resume from. The record goes first, as it vouches for the rest.
+    /// Keeps an earlier run's progress, in case this run fails before it has any of its own.
+    pub fn set_aside(&self) -> Result<()> {
+        let files = PROGRESS.map(|name| self.path(name));
+        self.folder.set_aside(&files).map_err(|cause| cannot_write(&self.name, cause))
+    }
+
+    pub fn forget_earlier_run(&self) {
+        self.folder.forget_earlier_job();
+    }
+
+    /// Removes what there was to resume from.
     pub fn discard(&self) -> Result<()> {
-        for name in [RECORD, CHECKPOINT, LEDGER, DATA_TAG, METRICS, RESULT] {
+        for name in PROGRESS.into_iter().chain([RESULT]) {
             let path = self.path(name);
             remove(&path).map_err(|cause| cannot_write(&path, cause))?;
         }
@@ -175,6 +187,7 @@ impl Workspace {
             fs::rename(&self.destination, self.path(PREVIOUS)).map_err(failed)?;
         }
         fs::rename(&result, &self.destination).map_err(failed)?;
+        self.forget_earlier_run();
         self.discard()
     }
 }
@@ -183,7 +196,7 @@ impl Drop for Workspace {
     fn drop(&mut self) {
         let is_kept = self.is_abandoned.get() || self.has_progress();
         if self.recover().is_ok() && !is_kept && self.discard().is_ok() {
-            self.folder.remove();
+            self.folder.leave();
         }
     }
 }

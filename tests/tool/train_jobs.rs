@@ -55,6 +55,8 @@ fn a_resumed_run_ends_in_the_same_bytes() -> Result<()> {
         job.train(&training, &whole)?;
         stop_after(4, &job, &training, &parts);
         assert!(!parts.exists());
+        // A run that starts again and is refused takes nothing away.
+        assert_fails(job.clone().memory(1).train(&training, &parts), ErrorKind::OutOfMemory, &[]);
 
         let training = training.resume(true);
         let other = job.train(&training.clone().seed(4), &parts);
