@@ -3,7 +3,7 @@
 use super::layout::Contents;
 use super::{Job, Output};
 use crate::array::Array;
-use crate::backend::cpu::host_memory;
+use crate::backend::cpu::{host_memory, share_of_host_memory};
 use crate::error::{Bytes, Error, Result, error};
 use crate::runtime::{Device, Fit, Footprint, Store};
 
@@ -60,11 +60,42 @@ const OF_EXTRACTION: Wording = Wording {
 
 impl Budget {
     pub fn new(job: &Job, store: &Store) -> Self {
-        Self::shared(job, store, 1)
+        let budget = Self::alone(job, store);
+        if job.host_share.is_none() {
+            return budget;
+        }
+        let share = most_of(job.host_share);
+        match store.device() {
+            Device::Cuda(_) => budget.with_host_share(store.device(), share),
+            Device::Cpu if job.memory.is_some() => budget,
+            Device::Cpu => {
+                // The share was measured before the model was loaded.
+                let beside_model = share.saturating_sub(budget.held);
+                budget.with_host_share(Device::Cpu, beside_model)
+            }
+        }
     }
 
-    /// For one of so many `processes` on a machine, which all see the same free memory on the host.
+    /// For one of so many `processes` on a machine, which have all loaded their models.
     pub fn shared(job: &Job, store: &Store, processes: usize) -> Self {
+        let budget = Self::alone(job, store);
+        if processes == 1 {
+            return budget;
+        }
+        budget.with_host_share(store.device(), most_of(share_of_host_memory(processes)))
+    }
+
+    fn with_host_share(self, device: Device, share: usize) -> Self {
+        match device {
+            Device::Cuda(_) => Self { host_room: self.host_room.min(share), ..self },
+            Device::Cpu if share < self.room => {
+                Self { room: share, limit: Limit::ShareOfFreeMemory, ..self }
+            }
+            Device::Cpu => self,
+        }
+    }
+
+    fn alone(job: &Job, store: &Store) -> Self {
         // The share of the model stands for a tokenizer, and for a library's workspace.
         let held = OVERHEAD + store.bytes() + store.bytes() / 4;
         let free = most_of(store.free_memory());
@@ -79,12 +110,9 @@ impl Budget {
             wording: OF_EXTRACTION,
         };
         if store.device() != Device::Cpu {
-            budget.host_room = most_of(host_memory()) / processes;
+            budget.host_room = most_of(host_memory());
             budget.useful_bytes = 16 << 30;
             budget.useful_size = 2048;
-        } else if processes > 1 {
-            budget.room /= processes;
-            budget.limit = Limit::ShareOfFreeMemory;
         }
         let allowed = job.memory.map_or(usize::MAX, |bytes| bytes.saturating_sub(held));
         if allowed < budget.room {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::Loss;
 use super::named::named;
+use crate::backend::cpu::share_of_host_memory;
 use crate::data::Source;
 use crate::error::{Result, ensure};
 use crate::runtime::{Device, Store, StoreOptions};
@@ -35,6 +36,8 @@ pub struct Job {
     pub(super) precision: Precision,
     pub(crate) batch_size: Option<usize>,
     pub(crate) memory: Option<usize>,
+    /// This process's bytes of a machine that others share.
+    pub(super) host_share: Option<usize>,
     pub(crate) device: Option<Device>,
     pub(crate) threads: Option<usize>,
     observer: Arc<dyn Fn(usize, usize) + Send + Sync>,
@@ -55,6 +58,7 @@ impl Job {
             precision: Precision::F32,
             batch_size: None,
             memory: None,
+            host_share: None,
             device: None,
             threads: None,
             observer: Arc::new(|_, _| ()),
@@ -108,6 +112,14 @@ impl Job {
     /// The most memory to use on the device, the model included. The default is most of what is free.
     pub fn memory(self, bytes: usize) -> Self {
         Self { memory: Some(bytes), ..self }
+    }
+
+    /// Says that so many processes, this one included, extract or score on this machine at once. Each
+    /// then keeps to an equal share of the memory that is free now, unless [`memory`](Self::memory) is given.
+    pub fn processes_on_machine(self, processes: usize) -> Self {
+        // A later look would count against this process what the others have taken of their own shares.
+        let host_share = if processes > 1 { share_of_host_memory(processes) } else { None };
+        Self { host_share, ..self }
     }
 
     /// The default is [`Device::auto`].

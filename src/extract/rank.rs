@@ -4,6 +4,14 @@ use super::Shard;
 use crate::backend::collective::launcher::{self, Place};
 use crate::error::{Result, error};
 
+/// The variables that hold the number of processes on this machine, the innermost launcher's first.
+const LOCAL_SIZES: [&str; 4] = [
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MV2_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+];
+
 /// This process's place among those that torchrun, MPI or Slurm started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -12,6 +20,8 @@ pub struct Rank {
     pub shard: Shard,
     /// Its number among the processes on its machine, which chooses its GPU.
     pub local: usize,
+    /// How many processes are on its machine, for [`Job::processes_on_machine`](super::Job::processes_on_machine).
+    pub local_size: usize,
 }
 
 impl Rank {
@@ -36,19 +46,50 @@ impl Rank {
             let jobs = number("SLURM_ARRAY_TASK_COUNT")?.unwrap_or(1);
             shard = Shard::new(job * shard.count + shard.index, jobs * shard.count)?;
         }
-        Ok(Self { shard, local: place.local })
+        Ok(Self { shard, local: place.local, local_size: local_size(place, number)? })
     }
+}
+
+/// The number of processes on this machine, or 1 if the launcher does not tell.
+fn local_size(place: Place, number: impl Fn(&str) -> Result<Option<usize>>) -> Result<usize> {
+    for name in LOCAL_SIZES {
+        if let Some(size) = number(name)? {
+            return Ok(size.max(1));
+        }
+    }
+    // srun spreads its tasks evenly by default.
+    let machines = number("SLURM_STEP_NUM_NODES")?;
+    Ok(machines.map_or(1, |machines| place.size.div_ceil(machines.max(1))))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn rank(environment: &str) -> Result<(String, usize)> {
+    fn found_in(environment: &str) -> Result<Rank> {
         let pairs: Vec<_> =
             environment.split(' ').filter_map(|pair| pair.split_once('=')).collect();
         let variable = |name: &str| Some(pairs.iter().find(|pair| pair.0 == name)?.1.to_owned());
-        Rank::from_variables(variable).map(|rank| (rank.shard.to_string(), rank.local))
+        Rank::from_variables(variable)
+    }
+
+    fn rank(environment: &str) -> Result<(String, usize)> {
+        found_in(environment).map(|rank| (rank.shard.to_string(), rank.local))
+    }
+
+    #[test]
+    fn the_launcher_tells_how_many_share_the_machine() -> Result<()> {
+        let srun = "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=7 SLURM_STEP_NUM_NODES=2";
+        for (environment, expected) in [
+            (srun.to_owned(), 4),
+            (format!("{srun} RANK=11 WORLD_SIZE=16 LOCAL_WORLD_SIZE=8"), 8),
+            ("PMI_RANK=5 PMI_SIZE=8 MPI_LOCALNRANKS=2".to_owned(), 2),
+            ("PMI_RANK=5 PMI_SIZE=8".to_owned(), 1),
+            ("SLURM_ARRAY_TASK_ID=3 SLURM_ARRAY_TASK_COUNT=4".to_owned(), 1),
+        ] {
+            assert_eq!(found_in(&environment)?.local_size, expected, "{environment}");
+        }
+        Ok(())
     }
 
     #[test]

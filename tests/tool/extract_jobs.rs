@@ -81,6 +81,8 @@ fn a_job_that_is_stopped_in_every_way_resumes_to_the_same_bytes() {
         scratch.expect(&resume, 1, &["cannot resume", phrase]);
         std::fs::write(scratch.path(file), original).unwrap();
     }
+    // A job that starts again and is refused takes nothing away.
+    scratch.expect(&format!("{job} -o out --memory 1M"), 1, &["starting out again", "--memory"]);
     assert_eq!(scratch.bytes("out"), b"an earlier result");
 
     scratch.expect(&resume.replace("threads 1", "threads 2"), 0, &["resuming after"]);
@@ -111,6 +113,7 @@ fn progress_of_another_release_is_refused() {
     scratch.save("out.partial/progress", []);
     scratch.expect(&format!("{EXTRACT} -o out --resume"), 1, &["another release began it"]);
     scratch.expect(&format!("{EXTRACT} -o out"), 0, &["starting out again", "wrote 5 examples"]);
+    assert_eq!(scratch.list("out"), ["out"]);
 }
 
 #[track_caller]
@@ -184,6 +187,19 @@ fn each_process_under_mpirun_takes_a_shard() {
     assert_eq!(shards, [0, 1, 2].map(|rank| format!("out-0000{rank}-of-00003.safetensors")));
     scratch.expect(&format!("merge {} -o merged", shards.join(" ")), 0, &[]);
     assert_same_arrays(&scratch, "merged", "whole");
+}
+
+#[test]
+#[cfg(target_os = "linux")]
+fn shards_on_one_machine_share_its_memory() {
+    let scratch = Scratch::with_examples(4);
+    let crowded = [("RANK", "0"), ("WORLD_SIZE", "1"), ("LOCAL_WORLD_SIZE", "1000000")];
+    let score = EXTRACT.replace("extract", "score");
+    for line in [format!("{EXTRACT} -o out"), format!("{score} --suspects -o out.csv")] {
+        let line = format!("{line} --shard auto");
+        expect(scratch.command(&line).envs(crowded), 1, &["this rank's"]);
+        expect(scratch.command(&format!("{line} --memory 1G")).envs(crowded), 0, &[]);
+    }
 }
 
 #[test]

@@ -13,7 +13,13 @@ pub(crate) fn host_memory() -> Option<usize> {
     available(Path::new("/"), threads)
 }
 
-fn available(root: &Path, threads: usize) -> Option<usize> {
+/// What each of so many `processes` can have of the machine. `ulimit` is each one's own, so is not divided.
+#[cfg(feature = "extract")]
+pub(crate) fn share_of_host_memory(processes: usize) -> Option<usize> {
+    Some(left_on_machine(Path::new("/"))? / processes.max(1))
+}
+
+fn left_on_machine(root: &Path) -> Option<usize> {
     let read = |name: &str| read_to_string(root.join(name)).unwrap_or_default();
     let mut least = number_after(&read("proc/meminfo"), "MemAvailable:")? * 1024;
 
@@ -21,6 +27,12 @@ fn available(root: &Path, threads: usize) -> Option<usize> {
     for line in read("proc/self/cgroup").lines() {
         least = least.min(left_in_cgroup(&mount, line).unwrap_or(usize::MAX));
     }
+    Some(least)
+}
+
+fn available(root: &Path, threads: usize) -> Option<usize> {
+    let read = |name: &str| read_to_string(root.join(name)).unwrap_or_default();
+    let mut least = left_on_machine(root)?;
 
     let limits = read("proc/self/limits");
     let status = read("proc/self/status");

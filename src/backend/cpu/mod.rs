@@ -32,6 +32,8 @@ mod window;
 use std::sync::Arc;
 
 pub(crate) use available::host_memory;
+#[cfg(feature = "extract")]
+pub(crate) use available::share_of_host_memory;
 use memory::{Block, Memory};
 use pool::Pool;
 use schedule::{Phase, Schedule};

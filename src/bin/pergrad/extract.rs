@@ -64,7 +64,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
     request.validate().map_err(WrongUsage)?;
     OutputKind::Gradients.validate(&arguments.output).map_err(WrongUsage)?;
     let start = Instant::now();
-    let summary = arguments.job.job(arguments.share.local_rank())?.extract(&request, &path)?;
+    let summary = arguments.share.job(&arguments.job)?.extract(&request, &path)?;
     console::end_progress();
     if let done @ 1.. = summary.examples - summary.resumed {
         let seconds = start.elapsed().as_secs_f64();

@@ -120,7 +120,7 @@ pub fn run(arguments: &Arguments, out: &mut impl Write) -> Result {
     scoring.validate().map_err(WrongUsage)?;
     OutputKind::Scores.validate(&arguments.output).map_err(WrongUsage)?;
     let path = arguments.share.output(&arguments.output);
-    let summary = arguments.job.job(arguments.share.local_rank())?.score(&scoring, &path)?;
+    let summary = arguments.share.job(&arguments.job)?.score(&scoring, &path)?;
     console::end_progress();
     describe(&summary, &path, out)
 }

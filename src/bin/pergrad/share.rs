@@ -2,7 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use pergrad::extract::{Rank, Shard};
+use pergrad::extract::{Job, Rank, Shard};
+
+use crate::failure::Result;
+use crate::job;
 
 #[derive(clap::Args)]
 #[group(id = "share")]
@@ -44,11 +47,13 @@ impl Flags {
         }
     }
 
-    /// This process's number among those that share the machine's GPUs.
-    pub fn local_rank(&self) -> usize {
+    /// The job that `flags` describe, with this process's GPU and its share of the machine's memory.
+    pub fn job(&self, flags: &job::Flags) -> Result<Job> {
         match self.shard {
-            Some(Share::Auto(rank)) => rank.local,
-            Some(Share::Given(_)) | None => 0,
+            Some(Share::Auto(rank)) => {
+                Ok(flags.job(rank.local)?.processes_on_machine(rank.local_size))
+            }
+            Some(Share::Given(_)) | None => flags.job(0),
         }
     }
 }
