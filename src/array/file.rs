@@ -100,7 +100,7 @@ pub(crate) fn write_with_checksums<'a, Handle: Copy>(
     let mut checksums = vec!["0".repeat(8); entries.len()];
     let placeholder = header_with(&checksums)?;
 
-    replacement::replace_like(path, path, |writer| {
+    replacement::replace(path, |writer| {
         let failed = |cause| replacement::cannot_write(path, cause);
         writer.write_all(&placeholder).map_err(failed)?;
         for (&(_, _, handle), sum) in entries.iter().zip(&mut checksums) {

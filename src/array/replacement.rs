@@ -17,8 +17,8 @@ pub(crate) trait Draft: Write + Seek {}
 impl<T: Write + Seek> Draft for T {}
 
 /// Gives `path` what `write` writes, once it is whole. A failure leaves any earlier file as it was.
-pub(crate) fn replace(path: &Path, write: impl FnOnce(&mut dyn Write) -> Result<()>) -> Result<()> {
-    replace_like(path, path, |draft| write(draft))
+pub(crate) fn replace(path: &Path, write: impl FnOnce(&mut dyn Draft) -> Result<()>) -> Result<()> {
+    replace_like(path, path, write)
 }
 
 /// As [`replace`], for a file that those who can read `model` are to read, and no others.

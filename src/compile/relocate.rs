@@ -181,7 +181,7 @@ impl Relocation {
                 _ => {}
             }
         }
-        program.sinks.iter_mut().map(sink_access).try_for_each(moved)
+        program.sinks.iter_mut().map(Sink::access_mut).try_for_each(moved)
     }
 
     /// An axis along which the program goes through several whole rows as if they were one.
@@ -199,9 +199,8 @@ impl Relocation {
 
 /// Makes two axes of one, the second with `inner` elements. The points and their order stay.
 fn split_axis(program: &mut RowProgram, axis: usize, inner: usize) {
-    let RowProgram { groups, rows, columns, values, sinks } = program;
     let mut within = axis;
-    for part in [groups, rows, columns] {
+    for part in [&mut program.groups, &mut program.rows, &mut program.columns] {
         if within < part.len() {
             part[within] /= inner;
             part.insert(within + 1, inner);
@@ -209,27 +208,7 @@ fn split_axis(program: &mut RowProgram, axis: usize, inner: usize) {
         }
         within -= part.len();
     }
-    let loaded = values.iter_mut().filter_map(|value| match &mut value.instruction {
-        Instruction::Load(access) | Instruction::Gather { table: access, .. } => {
-            Some(&mut access.position)
-        }
-        Instruction::Index(position) => Some(position),
-        Instruction::Constant(_)
-        | Instruction::Unary(..)
-        | Instruction::Binary(..)
-        | Instruction::Compare(..)
-        | Instruction::Select(..)
-        | Instruction::Cast(..)
-        | Instruction::Check { .. }
-        | Instruction::Reduce(..) => None,
-    });
-    let stored = sinks.iter_mut().map(|sink| &mut sink_access(sink).position);
-    for Affine { strides, .. } in loaded.chain(stored) {
+    for Affine { strides, .. } in program.positions_mut() {
         strides.insert(axis, strides[axis] * inner as isize);
     }
-}
-
-fn sink_access(sink: &mut Sink) -> &mut Access {
-    let (Sink::Element(access, _) | Sink::Row(access, _) | Sink::Columns(access, ..)) = sink;
-    access
 }

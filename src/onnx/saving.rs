@@ -59,7 +59,7 @@ impl Model {
         };
         match original.paths.len() {
             1 => rewrite(&mut std::io::sink())?,
-            _ => replace(&data, rewrite)?,
+            _ => replace(&data, |file| rewrite(file))?,
         }
         replace(&path, |file| {
             let written = pieces.iter().try_for_each(|piece| file.write_all(piece));

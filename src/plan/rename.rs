@@ -85,9 +85,7 @@ fn row_buffers(program: &mut RowProgram) -> Vec<&mut BufferId> {
         | Instruction::Check { .. }
         | Instruction::Reduce(..) => None,
     });
-    let stores = sinks.iter_mut().map(|sink| match sink {
-        Sink::Element(access, _) | Sink::Row(access, _) | Sink::Columns(access, ..) => access,
-    });
+    let stores = sinks.iter_mut().map(Sink::access_mut);
     loads.chain(stores).map(|access| &mut access.buffer).collect()
 }
 

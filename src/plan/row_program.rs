@@ -41,6 +41,25 @@ impl RowProgram {
             _ => None,
         })
     }
+
+    /// Every position that has a stride for each axis, for a change of the axes.
+    pub fn positions_mut(&mut self) -> impl Iterator<Item = &mut Affine> {
+        let of_values = self.values.iter_mut().filter_map(|value| match &mut value.instruction {
+            Instruction::Load(access) | Instruction::Gather { table: access, .. } => {
+                Some(&mut access.position)
+            }
+            Instruction::Index(position) => Some(position),
+            Instruction::Constant(_)
+            | Instruction::Unary(..)
+            | Instruction::Binary(..)
+            | Instruction::Compare(..)
+            | Instruction::Select(..)
+            | Instruction::Cast(..)
+            | Instruction::Check { .. }
+            | Instruction::Reduce(..) => None,
+        });
+        of_values.chain(self.sinks.iter_mut().map(|sink| &mut sink.access_mut().position))
+    }
 }
 
 /// An index into [`RowProgram::values`].
@@ -140,6 +159,11 @@ pub(crate) enum Sink {
 
 impl Sink {
     pub fn access(&self) -> &Access {
+        let (Self::Element(access, _) | Self::Row(access, _) | Self::Columns(access, ..)) = self;
+        access
+    }
+
+    pub fn access_mut(&mut self) -> &mut Access {
         let (Self::Element(access, _) | Self::Row(access, _) | Self::Columns(access, ..)) = self;
         access
     }

@@ -229,19 +229,9 @@ pub(super) fn with_rows(program: &RowProgram) -> RowProgram {
     };
     if let Some(axis) = contiguous.filter(is_out_of_reach) {
         program.columns[axis..last].rotate_left(1);
-        let values = program.values.iter_mut().filter_map(|value| match &mut value.instruction {
-            Instruction::Load(access) | Instruction::Gather { table: access, .. } => {
-                Some(&mut access.position)
-            }
-            Instruction::Index(position) => Some(position),
-            _ => None,
-        });
-        let sinks = program.sinks.iter_mut().map(|sink| {
-            let (Sink::Element(access, _) | Sink::Row(access, _) | Sink::Columns(access, ..)) =
-                sink;
-            &mut access.position
-        });
-        values.chain(sinks).for_each(|position| position.strides[axis..last].rotate_left(1));
+        for position in program.positions_mut() {
+            position.strides[axis..last].rotate_left(1);
+        }
     }
     program.rows = program.columns.drain(..last).collect();
     program
